@@ -1,0 +1,64 @@
+cmake_minimum_required(VERSION 3.25)
+project(jax_moe LANGUAGES CXX)
+
+set(JAX_MOE_CUDA AUTO CACHE STRING "Build the CUDA module: AUTO (when nvcc is found), ON or OFF")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include_directories(${PROJECT_SOURCE_DIR})
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# Sets `variable` to a folder inside an installed Python package, without importing the package.
+function(find_in_package variable package folder)
+  if(NOT ${variable})
+    execute_process(
+      COMMAND ${Python_EXECUTABLE} -c
+              "import importlib.util as u; print(u.find_spec('${package}').submodule_search_locations[0])"
+      OUTPUT_VARIABLE root OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+    set(${variable} ${root}/${folder} PARENT_SCOPE)
+  endif()
+endfunction()
+
+find_in_package(XLA_INCLUDE_DIR jaxlib include)
+add_library(ffi_problems STATIC ffi/problems.cc)
+target_include_directories(ffi_problems SYSTEM PUBLIC ${XLA_INCLUDE_DIR})
+
+function(add_backend_module backend)
+  nanobind_add_module(_${backend} NB_SUPPRESS_WARNINGS NOMINSIZE ffi/${backend}_module.cc)
+  target_link_libraries(_${backend} PRIVATE ${backend}_kernels ffi_problems)
+  install(TARGETS _${backend} LIBRARY DESTINATION jax_moe COMPONENT ${backend})
+endfunction()
+
+# CPU
+
+# CUDA
+if(JAX_MOE_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+  set(JAX_MOE_CUDA ${CMAKE_CUDA_COMPILER})
+endif()
+if(JAX_MOE_CUDA)
+  set(JAX_MOE_CUDA_ARCHITECTURES "80;90-real" CACHE STRING "Targets of the kernels that run on any card")
+  set(CMAKE_CUDA_ARCHITECTURES ${JAX_MOE_CUDA_ARCHITECTURES})
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  enable_language(CUDA)
+  find_package(CUDAToolkit 12.3 REQUIRED)
+  find_in_package(CUTLASS_INCLUDE_DIR cutlass_library source/include)
+  include_directories(SYSTEM ${CUTLASS_INCLUDE_DIR})
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=-warn-spills>")
+
+  file(GLOB hopper_sources CONFIGURE_DEPENDS cuda/hopper/*.cu)
+  add_library(hopper_kernels OBJECT ${hopper_sources})
+  set_target_properties(hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cu cuda/*.cc cuda/mma/*.cu)
+  add_library(cuda_kernels STATIC ${cuda_sources} $<TARGET_OBJECTS:hopper_kernels>)
+  target_link_libraries(cuda_kernels PUBLIC CUDA::cudart_static)
+  add_backend_module(cuda)
+endif()

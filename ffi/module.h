@@ -1,0 +1,113 @@
+// The part of the Python extension that the backends share: the table of
+// handlers and the scratch sizes.
+
+#ifndef JAX_MOE_FFI_MODULE_H_
+#define JAX_MOE_FFI_MODULE_H_
+
+#include <cstdint>
+#include <exception>
+#include <stdexcept>
+#include <string>
+
+#include "common/problem.h"
+#include "ffi/call.h"
+#include "ffi/problems.h"
+#include "nanobind/nanobind.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jax_moe::ffi {
+
+// `Backend` is a class of static functions, one an operation. `Stream` is empty
+// or the stream type that each of them takes first.
+template <typename Backend, typename... Stream>
+class Module {
+ public:
+  static void Define(nanobind::module_& module) {
+    nanobind::dict handlers;
+    Register<RunRoute>(handlers);
+    Register<RunMoe>(handlers);
+    module.attr("handlers") = handlers;
+    module.attr("MAX_EXPERTS") = kMaxExperts;
+
+    using nanobind::literals::operator""_a;
+    module.def(
+        "moe_scratch_bytes",
+        [](int32_t dtype, int64_t tokens, int top_k, int experts, int hidden,
+           int intermediate, int output, bool gated) {
+          return Backend::MoeScratchBytes({static_cast<DType>(dtype), tokens,
+                                           top_k, experts, hidden, intermediate,
+                                           output, gated});
+        },
+        "dtype"_a, "tokens"_a, "top_k"_a, "experts"_a, "hidden"_a,
+        "intermediate"_a, "output"_a, "gated"_a);
+  }
+
+ private:
+  struct RunRoute {
+    static constexpr char kName[] = "jax_moe_route";
+    static void Run(Stream... stream, Call& call) {
+      Backend::Route(stream..., ParseRoute(call));
+    }
+  };
+
+  struct RunMoe {
+    static constexpr char kName[] = "jax_moe_moe";
+    static void Run(Stream... stream, Call& call) {
+      const MoeProblem problem = ParseMoe(call);
+      const size_t bytes = Backend::MoeScratchBytes(problem.shape);
+      Backend::Moe(stream..., problem, call.Output("scratch").Scratch(bytes));
+    }
+  };
+
+  // No exception crosses into XLA.
+  template <typename Operation>
+  static xla::ffi::Error Invoke(Stream... stream,
+                                xla::ffi::RemainingArgs operands,
+                                xla::ffi::RemainingRets results,
+                                xla::ffi::Dictionary attributes) {
+    const auto message = [](const std::exception& failure) {
+      return std::string(Operation::kName) + ": " + failure.what();
+    };
+    try {
+      Call call(operands, results, attributes);
+      Operation::Run(stream..., call);
+      return xla::ffi::Error::Success();
+    } catch (const std::invalid_argument& failure) {
+      return xla::ffi::Error::InvalidArgument(message(failure));
+    } catch (const std::exception& failure) {
+      return xla::ffi::Error::Internal(message(failure));
+    }
+  }
+
+  template <typename Operation>
+  static XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
+    static const auto* handler =
+        [] {
+          using xla::ffi::Ffi;
+          if constexpr (sizeof...(Stream) == 0) {
+            return Ffi::Bind().RemainingArgs().RemainingRets().Attrs().To(
+                Invoke<Operation>);
+          } else {
+            return Ffi::Bind()
+                .Ctx<xla::ffi::PlatformStream<Stream>...>()
+                .RemainingArgs()
+                .RemainingRets()
+                .Attrs()
+                .To(Invoke<Operation>,
+                    {xla::ffi::Traits::kCmdBufferCompatible});
+          }
+        }()
+            .release();
+    return handler->Call(frame);
+  }
+
+  template <typename Operation>
+  static void Register(nanobind::dict& handlers) {
+    handlers[Operation::kName] =
+        nanobind::capsule(reinterpret_cast<void*>(&Handle<Operation>));
+  }
+};
+
+}  // namespace jax_moe::ffi
+
+#endif  // JAX_MOE_FFI_MODULE_H_

@@ -1,0 +1,26 @@
+// Translates custom calls into problems, throwing std::invalid_argument on a
+// malformed one. A question mark below marks an optional operand.
+
+#ifndef JAX_MOE_FFI_PROBLEMS_H_
+#define JAX_MOE_FFI_PROBLEMS_H_
+
+#include "common/problem.h"
+#include "ffi/call.h"
+
+namespace jax_moe::ffi {
+
+// (logits [T,E], bias [E]?) -> (ids [T,k], weights [T,k])
+// int32 present, score, num_groups, top_groups, group_score; bool renormalize;
+// float scale.
+RouteProblem ParseRoute(Call& call);
+
+// (x [T,H], ids [T,k], weights [T,k], down [L,E,I,N], gate [L,E,H,I]?,
+//  up [L,E,H,I]?, gate_up [L,E,H,2I]?, gate_bias [L,E,I]?, up_bias [L,E,I]?,
+//  down_bias [L,E,N]?, expert_offset []?, layer []?) -> (y [T,N], scratch)
+// int32 present, activation; float alpha, limit, up_offset; bool transposed,
+// weight_on_input, full_precision. `transposed` swaps the matrices' axes.
+MoeProblem ParseMoe(Call& call);
+
+}  // namespace jax_moe::ffi
+
+#endif  // JAX_MOE_FFI_PROBLEMS_H_
