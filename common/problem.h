@@ -6,6 +6,7 @@
 #define JAX_MOE_COMMON_PROBLEM_H_
 
 #include <cstdint>
+#include <vector>
 
 #include "common/portability.h"
 
@@ -20,7 +21,7 @@ JAX_MOE_INLINE constexpr int SizeOf(DType dtype) {
   return dtype == DType::kF32 ? 4 : 2;
 }
 
-// The values of these three enums are the handlers' integer attributes.
+// These enums' values are the handlers' integer attributes.
 enum class Score : int32_t { kSoftmax, kSigmoid, kSqrtSoftplus };
 enum class GroupScore : int32_t { kTop2, kMax };
 enum class ActivationKind : int32_t {
@@ -84,6 +85,16 @@ struct MoeShape {
   bool gated;
 };
 
+// What a layer's weights are indexed by: [tokens, top_k], [experts] or [].
+enum class WeightsBy : int32_t { kSlot, kExpert, kNothing };
+
+JAX_MOE_INLINE float WeightOf(const float* weights, WeightsBy by, int64_t slot,
+                              int expert) {
+  return weights[by == WeightsBy::kSlot     ? slot
+                 : by == WeightsBy::kExpert ? expert
+                                            : 0];
+}
+
 struct MoeProblem {
   MoeShape shape;
   bool transposed;
@@ -97,21 +108,87 @@ struct MoeProblem {
   const int32_t* layer;          // Null for 0.
   const void* x;                 // [tokens, hidden]
   const int32_t* ids;            // [tokens, top_k]
-  const float* weights;          // [tokens, top_k]
+  const float* weights;          // Read with WeightOf.
   void* y;                       // [tokens, output]
+  WeightsBy weights_by;
 };
+
+// How the products of `ragged_dot` and `grouped_gemm` are taken.
+struct ProductOptions {
+  DType dtype;
+  DType out_dtype;  // `dtype` or float32.
+  bool transposed;
+  bool full_precision;
+};
+
+// Group g has the next max(group_sizes[g], 0) rows, cut at the last row, and is
+// multiplied by matrix g - group_offset. Rows with no matrix become zero.
+struct RaggedDotProblem {
+  ProductOptions options;
+  int rows;
+  int in;
+  int out;
+  int groups;
+  int matrices;
+  const void* lhs;  // [rows, in]
+  Matrices rhs;
+  const int32_t* group_sizes;   // [groups]
+  const int32_t* group_offset;  // Null for 0.
+  void* result;                 // [rows, out]
+};
+
+struct Product {
+  const void* lhs;  // [rows, in]
+  const void* rhs;  // [in, out], or [out, in] when transposed.
+  void* result;     // [rows, out]
+  int rows;
+  int in;
+  int out;
+};
+
+struct GroupedGemmProblem {
+  ProductOptions options;
+  std::vector<Product> products;  // None has a size of zero.
+};
+
+enum class Reduction : int32_t { kSoftmax, kSum, kSumOfSquares };
+
+struct RowProblem {
+  Reduction reduction;
+  DType dtype;
+  int64_t rows;
+  int64_t length;
+  const void* x;  // [rows, length]
+  void* y;        // Softmax: as x. Sums: float32 [rows].
+};
+
+// The part of the id space that a stack of layers * experts matrices serves.
+struct ExpertWindow {
+  const int32_t* offset;  // Null for 0.
+  const int32_t* layer;   // Null for 0.
+  int layers;
+  int experts;
+};
+
+JAX_MOE_INLINE ExpertWindow WindowOf(const MoeProblem& problem) {
+  return {problem.expert_offset, problem.layer, problem.layers,
+          problem.shape.experts};
+}
 
 // The ids that a call holds, and where their matrices lie in the stacks. A
 // layer outside the stacks holds none.
 class HeldExperts {
  public:
-  JAX_MOE_INLINE explicit HeldExperts(const MoeProblem& problem)
-      : offset_(problem.expert_offset ? *problem.expert_offset : 0) {
-    const int layer = problem.layer ? *problem.layer : 0;
-    const bool exists = layer >= 0 && layer < problem.layers;
-    count_ = exists ? problem.shape.experts : 0;
+  JAX_MOE_INLINE explicit HeldExperts(const ExpertWindow& window)
+      : offset_(window.offset ? *window.offset : 0) {
+    const int layer = window.layer ? *window.layer : 0;
+    const bool exists = layer >= 0 && layer < window.layers;
+    count_ = exists ? window.experts : 0;
     first_matrix_ = exists ? layer * count_ : 0;
   }
+
+  JAX_MOE_INLINE explicit HeldExperts(const MoeProblem& problem)
+      : HeldExperts(WindowOf(problem)) {}
 
   // The held expert that `id` names, or -1. Negative ids are always padding.
   JAX_MOE_INLINE int Find(int32_t id) const {

@@ -17,6 +17,8 @@ class Call {
        xla::ffi::Dictionary attributes)
       : operands_(operands), results_(results), attributes_(attributes) {}
 
+  size_t inputs() const { return operands_.size(); }
+
   Operand Input(const char* name) {
     const auto buffer = operands_.get<xla::ffi::AnyBuffer>(next_operand_++);
     Require(buffer.has_value(), name, "is missing");

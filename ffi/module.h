@@ -40,6 +40,22 @@ class Module {
         },
         "dtype"_a, "tokens"_a, "top_k"_a, "experts"_a, "hidden"_a,
         "intermediate"_a, "output"_a, "gated"_a);
+
+    if constexpr (requires { &Backend::RaggedDot; }) {
+      Register<RunRaggedDot>(handlers);
+      module.def("ragged_dot_scratch_bytes", &Backend::RaggedDotScratchBytes,
+                 "groups"_a);
+    }
+    if constexpr (requires { &Backend::GroupedGemm; }) {
+      Register<RunGroupedGemm>(handlers);
+      module.def("grouped_gemm_scratch_bytes",
+                 &Backend::GroupedGemmScratchBytes, "products"_a);
+    }
+    if constexpr (requires { &Backend::ReduceRows; }) {
+      Register<RunReduceRows>(handlers);
+      module.def("reduce_rows_scratch_bytes", &Backend::ReduceRowsScratchBytes,
+                 "rows"_a, "length"_a);
+    }
   }
 
  private:
@@ -56,6 +72,38 @@ class Module {
       const MoeProblem problem = ParseMoe(call);
       const size_t bytes = Backend::MoeScratchBytes(problem.shape);
       Backend::Moe(stream..., problem, call.Output("scratch").Scratch(bytes));
+    }
+  };
+
+  struct RunRaggedDot {
+    static constexpr char kName[] = "jax_moe_ragged_dot";
+    static void Run(Stream... stream, Call& call) {
+      const RaggedDotProblem problem = ParseRaggedDot(call);
+      const size_t bytes = Backend::RaggedDotScratchBytes(problem.groups);
+      Backend::RaggedDot(stream..., problem,
+                         call.Output("scratch").Scratch(bytes));
+    }
+  };
+
+  struct RunGroupedGemm {
+    static constexpr char kName[] = "jax_moe_grouped_gemm";
+    static void Run(Stream... stream, Call& call) {
+      const GroupedGemmProblem problem = ParseGroupedGemm(call);
+      const size_t bytes =
+          Backend::GroupedGemmScratchBytes(problem.products.size());
+      Backend::GroupedGemm(stream..., problem,
+                           call.Output("scratch").Scratch(bytes));
+    }
+  };
+
+  struct RunReduceRows {
+    static constexpr char kName[] = "jax_moe_reduce_rows";
+    static void Run(Stream... stream, Call& call) {
+      const RowProblem problem = ParseReduceRows(call);
+      const size_t bytes =
+          Backend::ReduceRowsScratchBytes(problem.rows, problem.length);
+      Backend::ReduceRows(stream..., problem,
+                          call.Output("scratch").Scratch(bytes));
     }
   };
 

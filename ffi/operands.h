@@ -31,7 +31,7 @@ class Operand {
   Operand(xla::ffi::AnyBuffer buffer, const char* name)
       : buffer_(buffer), name_(name) {}
 
-  const char* name() const { return name_; }
+  size_t rank() const { return buffer_.dimensions().size(); }
   int64_t size() const { return buffer_.element_count(); }
 
   int64_t dim(size_t axis) const {

@@ -28,6 +28,16 @@ Bias ParseBias(const std::optional<Operand>& bias, const MoeProblem& problem,
       bias->dtype()};
 }
 
+ProductOptions ParseOptions(const Call& call, const Operand& lhs,
+                            const Operand& result) {
+  Require(result.dtype() == lhs.dtype() || result.dtype() == DType::kF32,
+          "result", "has the wrong dtype");
+  return {.dtype = lhs.dtype(),
+          .out_dtype = result.dtype(),
+          .transposed = call.Attribute<bool>("transposed"),
+          .full_precision = call.Attribute<bool>("full_precision")};
+}
+
 }  // namespace
 
 RouteProblem ParseRoute(Call& call) {
@@ -121,9 +131,84 @@ MoeProblem ParseMoe(Call& call) {
   problem.layer = call.OptionalScalar("layer");
   problem.x = x.Data(dtype, {tokens, hidden});
   problem.ids = ids.Ints({tokens, top_k});
-  problem.weights = weights.Floats({tokens, top_k});
+  if (weights.rank() == 0) {
+    problem.weights_by = WeightsBy::kNothing;
+    problem.weights = weights.Floats({});
+  } else if (weights.rank() == 1) {
+    problem.weights_by = WeightsBy::kExpert;
+    problem.weights = weights.Floats({experts});
+  } else {
+    problem.weights_by = WeightsBy::kSlot;
+    problem.weights = weights.Floats({tokens, top_k});
+  }
   problem.y = y.Data(dtype, {tokens, output});
   return problem;
+}
+
+RaggedDotProblem ParseRaggedDot(Call& call) {
+  const Operand lhs = call.Input("lhs"), rhs = call.Input("rhs");
+  const Operand sizes = call.Input("group_sizes"),
+                result = call.Output("result");
+  Require(lhs.size() > 0 && rhs.size() > 0 && sizes.size() > 0, "every array",
+          "must be non-empty");
+  const ProductOptions options = ParseOptions(call, lhs, result);
+  const int rows = lhs.dim32(0), in = lhs.dim32(1), out = result.dim32(1);
+  const int groups = sizes.dim32(0), matrices = rhs.dim32(0);
+  const int64_t major = options.transposed ? out : in,
+                minor = options.transposed ? in : out;
+  return {.options = options,
+          .rows = rows,
+          .in = in,
+          .out = out,
+          .groups = groups,
+          .matrices = matrices,
+          .lhs = lhs.Data(options.dtype, {rows, in}),
+          .rhs = {rhs.Data(options.dtype, {matrices, major, minor}),
+                  major * minor, minor},
+          .group_sizes = sizes.Ints({groups}),
+          .group_offset = call.OptionalScalar("group_offset"),
+          .result = result.Data(options.out_dtype, {rows, out})};
+}
+
+GroupedGemmProblem ParseGroupedGemm(Call& call) {
+  Require(call.inputs() > 0 && call.inputs() % 2 == 0, "operands",
+          "must come in pairs");
+  GroupedGemmProblem problem;
+  const ProductOptions& options = problem.options;
+  problem.products.reserve(call.inputs() / 2);
+  for (size_t i = 0; i < call.inputs() / 2; ++i) {
+    const Operand lhs = call.Input("lhs"), rhs = call.Input("rhs");
+    const Operand result = call.Output("result");
+    Require(lhs.size() > 0 && rhs.size() > 0, "every array",
+            "must be non-empty");
+    if (i == 0) problem.options = ParseOptions(call, lhs, result);
+    const int rows = lhs.dim32(0), in = lhs.dim32(1), out = result.dim32(1);
+    problem.products.push_back(
+        {.lhs = lhs.Data(options.dtype, {rows, in}),
+         .rhs = options.transposed ? rhs.Data(options.dtype, {out, in})
+                                   : rhs.Data(options.dtype, {in, out}),
+         .result = result.Data(options.out_dtype, {rows, out}),
+         .rows = rows,
+         .in = in,
+         .out = out});
+  }
+  return problem;
+}
+
+RowProblem ParseReduceRows(Call& call) {
+  const Operand x = call.Input("x"), y = call.Output("y");
+  Require(x.size() > 0, "x", "must be non-empty");
+  const Reduction reduction =
+      call.EnumAttribute("reduction", Reduction::kSumOfSquares);
+  const int64_t rows = x.dim(0), length = x.dim(1);
+  return {.reduction = reduction,
+          .dtype = x.dtype(),
+          .rows = rows,
+          .length = length,
+          .x = x.Data(x.dtype(), {rows, length}),
+          .y = reduction == Reduction::kSoftmax
+                   ? y.Data(x.dtype(), {rows, length})
+                   : y.Floats({rows})};
 }
 
 }  // namespace jax_moe::ffi

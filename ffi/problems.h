@@ -19,7 +19,21 @@ RouteProblem ParseRoute(Call& call);
 //  down_bias [L,E,N]?, expert_offset []?, layer []?) -> (y [T,N], scratch)
 // int32 present, activation; float alpha, limit, up_offset; bool transposed,
 // weight_on_input, full_precision. `transposed` swaps the matrices' axes.
+// The weights may also be [E], one an expert, or [], one for all.
 MoeProblem ParseMoe(Call& call);
+
+// (lhs [M,K], rhs [G,K,N], group_sizes [S], group_offset []?)
+//     -> (result [M,N], scratch)
+// int32 present; bool transposed, full_precision.
+RaggedDotProblem ParseRaggedDot(Call& call);
+
+// (lhs_0 [M,K], rhs_0 [K,N], lhs_1, ...) -> (result_0 [M,N], ..., scratch)
+// bool transposed, full_precision.
+GroupedGemmProblem ParseGroupedGemm(Call& call);
+
+// (x [R,C]) -> (y [R,C] or float32 [R], scratch)
+// int32 reduction.
+RowProblem ParseReduceRows(Call& call);
 
 }  // namespace jax_moe::ffi
 
