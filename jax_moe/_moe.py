@@ -1,0 +1,165 @@
+"""`moe`: the expert layer."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_moe import _arguments as arguments
+from jax_moe import _native, _reference
+from jax_moe._experts import (
+    ACTIVATION_KINDS,
+    Experts,
+    activation_of,
+    check_experts,
+    intermediate_size,
+)
+from jax_moe._operands import Held, Tokens
+from jax_moe._primitive import Operation, Results, map_in_turn
+
+
+def moe(
+    x: ArrayLike,
+    experts: Experts,
+    ids: ArrayLike,
+    weights: ArrayLike,
+    *,
+    expert_offset: ArrayLike = 0,
+    layer: ArrayLike | None = None,
+    weight_on_input: bool = False,
+) -> Array:
+    """The weighted sum of each token's experts, `[..., H]` in the dtype of `x`.
+
+    Args:
+      x: `[..., H]`, in the dtype of the experts' matrices.
+      experts: The experts with ids `expert_offset` to `expert_offset + E - 1`.
+      ids: `[..., k]` integers. One that is negative or not held costs no work and adds zero.
+      weights: `[..., k]`.
+      expert_offset: An integer, which may be traced.
+      layer: Reads this layer, in place, of experts whose arrays have a leading layer axis. It may
+        be traced; a traced layer that is out of range holds no experts.
+      weight_on_input: Sums `expert(weight * x)` in place of `weight * expert(x)`.
+    """
+    offset = arguments.to_int32("expert_offset", expert_offset)
+    index = None if layer is None else arguments.to_int32("layer", layer)
+    y = _moe(
+        x,
+        experts,
+        arguments.to_int32("ids", ids),
+        weights,
+        None if isinstance(offset, np.integer) and offset == 0 else offset,
+        index,
+        arguments.static_bool("weight_on_input", weight_on_input),
+    )
+    # Last, so that the shapes it reads have been checked.
+    if index is not None and not isinstance(index, jax.core.Tracer):
+        layers = experts.down.shape[0]
+        if not 0 <= int(index) < layers:
+            raise ValueError(f"layer must be from 0 to {layers - 1}; got {layer}")
+    return y
+
+
+@functools.partial(jax.jit, static_argnums=6, inline=True)
+def _moe(
+    x: Array,
+    experts: Experts,
+    ids: Array,
+    weights: Array,
+    offset: Array | None,
+    layer: Array | None,
+    weight_on_input: bool,
+) -> Array:
+    arguments.check_kernel_dtype("x", x)
+    arguments.check_axes("x", x, "...", "H")
+    check_experts(experts, x, stacked=layer is not None)
+    arguments.check_axes("ids", ids, "...", "k")
+    arguments.check_shape("ids", ids, (*x.shape[:-1], ids.shape[-1]), "a row for each token of x")
+    arguments.check_floating("weights", weights)
+    arguments.check_shape("weights", weights, ids.shape, "that of ids")
+    for name, scalar in (("expert_offset", offset), ("layer", layer)):
+        if scalar is not None:
+            arguments.check_shape(name, scalar, (), "a scalar")
+    if layer is None:
+        experts = jax.tree.map(lambda array: array[None], experts)
+    return apply_experts(Tokens(x, ids, weights), Held(experts, offset, layer), weight_on_input)
+
+
+def apply_experts(tokens: Tokens, held: Held, weight_on_input: bool = False) -> Array:
+    """The layer on checked arguments, with tokens of any rank and an output of any width."""
+    rows = tokens._replace(weights=tokens.weights.astype(jnp.float32))
+    (y,) = _MOE(
+        jax.tree.map(arguments.as_rows, rows),
+        held,
+        weight_on_input=weight_on_input,
+        full_precision=arguments.wants_full_precision(),
+    )
+    return y.reshape(*tokens.x.shape[:-1], y.shape[1])
+
+
+def _results(tokens: Tokens, held: Held, **_: bool) -> list[jax.ShapeDtypeStruct]:
+    # Checked here, where a `vmap` has already been folded into the tokens.
+    arguments.check_at_most("ids", tokens.ids.size, arguments.INT32.max, "elements")
+    width = held.experts.down.shape[-2 if held.experts.transposed else -1]
+    return [jax.ShapeDtypeStruct((tokens.x.shape[0], width), tokens.x.dtype)]
+
+
+def _call_kernel(
+    module: ModuleType,
+    results: Sequence[jax.ShapeDtypeStruct],
+    tokens: Tokens,
+    held: Held,
+    **options: bool,
+) -> Results:
+    experts, activation = held.experts, activation_of(held.experts)
+    scratch_bytes = module.moe_scratch_bytes(
+        dtype=_native.DTYPES.index(tokens.x.dtype),
+        tokens=tokens.x.shape[0],
+        top_k=tokens.ids.shape[1],
+        experts=experts.down.shape[1],
+        hidden=tokens.x.shape[1],
+        intermediate=intermediate_size(experts),
+        output=results[0].shape[1],
+        gated=experts.gated,
+    )
+    matrices = (experts.gate, experts.up, experts.gate_up)
+    biases = (experts.gate_bias, experts.up_bias, experts.down_bias)
+    return _native.call(
+        "moe",
+        [*results, _native.scratch(scratch_bytes)],
+        [*tokens, experts.down],
+        [*matrices, *biases, held.offset, held.layer],
+        activation=ACTIVATION_KINDS.index(activation.kind),
+        alpha=float(activation.alpha),
+        limit=float(activation.limit or math.inf),
+        up_offset=float(activation.up_offset),
+        transposed=bool(experts.transposed),
+        **options,
+    )[:1]
+
+
+def _map_held(call: Callable[..., Results], operands: Any, mapped: Any) -> Results:
+    """A `vmap` over all the experts' arrays reads each member as a layer: a slice would copy."""
+    (tokens, held), (tokens_mapped, held_mapped) = operands, mapped
+    if not all(jax.tree.leaves(held_mapped.experts)):
+        return map_in_turn(call, operands, mapped)
+    members, layers = held.experts.down.shape[:2]
+    layer = 0 if held.layer is None else held.layer
+    first = jnp.arange(members, dtype=jnp.int32) * layers
+    held = held._replace(
+        experts=jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), held.experts),
+        layer=jnp.where((layer >= 0) & (layer < layers), first + layer, -1),
+    )
+    held_mapped = held_mapped._replace(
+        experts=jax.tree.map(lambda _: False, held.experts), layer=True
+    )
+    return map_in_turn(call, (tokens, held), (tokens_mapped, held_mapped))
+
+
+_MOE = Operation("moe", _results, _call_kernel, _reference.moe, _map_held)

@@ -1,0 +1,61 @@
+"""The compiled modules, and the encoding of a custom call to them (see ffi/problems.h)."""
+
+import importlib
+import importlib.util
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+# Lowering platforms with kernels, and XLA's names for them.
+PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
+# In the order of `DType` in common/problem.h.
+DTYPES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16), jnp.dtype(jnp.float32))
+NOT_BUILT = (
+    "jax_moe was built without its CUDA module. Put nvcc (CUDA 12.3 or later) on PATH and run"
+    " `JAX_MOE_CUDA=ON pip install .` in jax_moe's source folder."
+)
+_ATTRIBUTE_TYPES: dict[type, type] = {bool: np.bool_, int: np.int32, float: np.float32}
+
+
+def _load(platform: str) -> ModuleType:
+    module = importlib.import_module(f"jax_moe._{platform}")
+    for target, handler in module.handlers.items():
+        jax.ffi.register_ffi_target(target, handler, platform=PLATFORMS[platform])
+    return module
+
+
+MODULES = {"cpu": _load("cpu")}
+if importlib.util.find_spec("jax_moe._cuda"):
+    MODULES["cuda"] = _load("cuda")
+
+MAX_EXPERTS: int = MODULES["cpu"].MAX_EXPERTS
+
+
+def module_for(platform: str) -> ModuleType:
+    if platform not in MODULES:
+        raise RuntimeError(NOT_BUILT)
+    return MODULES[platform]
+
+
+def scratch(size: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((size,), jnp.uint8)
+
+
+def call(
+    name: str,
+    results: Sequence[jax.ShapeDtypeStruct],
+    operands: Sequence[Array],
+    optional: Sequence[Array | None] = (),
+    **attributes: bool | int | float,
+) -> Sequence[Array]:
+    """Calls a handler. Bit i of the attribute `present` says whether `optional[i]` is passed."""
+    if optional:
+        attributes["present"] = sum((a is not None) << i for i, a in enumerate(optional))
+    typed: dict[str, Any] = {k: _ATTRIBUTE_TYPES[type(v)](v) for k, v in attributes.items()}
+    present = [a for a in optional if a is not None]
+    return jax.ffi.ffi_call(f"jax_moe_{name}", results)(*operands, *present, **typed)

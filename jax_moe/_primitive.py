@@ -1,0 +1,122 @@
+"""What our primitives share: binding, lowering, `vmap`, `shard_map`, and the refusal of `grad`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir, xla
+
+from jax_moe import _native
+
+Results = Sequence[Array]
+
+
+class Operation:
+    """A primitive over the arguments `(rows, shared, **options)`.
+
+    `rows` is a pytree of arrays whose leading axis is that of every result, and whose rows are
+    independent, so that a `vmap` over them alone is one longer call. `shared` is a pytree of the
+    other arrays. The rules take the same arguments:
+
+    Args:
+      name: The public function's name.
+      results: Gives each result's shape and dtype.
+      native: Makes the custom call; takes the platform's module and `results`' answer first.
+        It never sees an empty array: such a call's results are zeros.
+      reference: The same function in plain JAX, for platforms without kernels.
+      map_shared: Replaces `map_in_turn` under a `vmap` over `shared`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        results: Callable[..., Sequence[jax.ShapeDtypeStruct]],
+        native: Callable[..., Results],
+        reference: Callable[..., Results],
+        map_shared: Callable[..., Results] | None = None,
+    ) -> None:
+        self._name, self._results, self._native, self._reference = name, results, native, reference
+        self._map_shared = map_shared or map_in_turn
+        self._primitive = primitive = core.Primitive(f"jax_moe_{name}")
+        primitive.multiple_results = True
+        primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+        primitive.def_abstract_eval(self._abstract_eval)
+        ad.primitive_jvps[primitive] = self._refuse_derivative
+        batching.primitive_batchers[primitive] = self._batch
+        for platform in (None, *_native.PLATFORMS):
+            lowering = mlir.lower_fun(functools.partial(self._lower, platform))
+            mlir.register_lowering(primitive, lowering, platform=platform)
+
+    def __call__(self, rows: Any, shared: Any, **options: Any) -> Results:
+        leaves, tree = jax.tree.flatten((rows, shared))
+        return self._primitive.bind(*_vary_alike(leaves), tree=tree, **options)
+
+    def _abstract_eval(self, *avals: Any, tree: Any, **options: Any) -> list[Any]:
+        # Derived from an operand's type, so that results keep its varying axes.
+        like = avals[0]
+        sharding = like.sharding.update(spec=jax.P())
+        return [
+            like.update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=sharding)
+            for result in self._results(*tree.unflatten(avals), **options)
+        ]
+
+    def _lower(self, platform: str | None, *leaves: Array, tree: Any, **options: Any) -> Results:
+        arguments = tree.unflatten(leaves)
+        results = self._results(*arguments, **options)
+        if any(leaf.size == 0 for leaf in leaves):
+            return [jnp.zeros(result.shape, result.dtype) for result in results]
+        if platform is None:
+            return self._reference(*arguments, **options)
+        return self._native(_native.module_for(platform), results, *arguments, **options)
+
+    def _batch(
+        self, leaves: Sequence[Array], axes: Sequence[int | None], *, tree: Any, **options: Any
+    ) -> tuple[Results, list[int]]:
+        pairs = list(zip(leaves, axes, strict=True))
+        size = next(leaf.shape[axis] for leaf, axis in pairs if axis is not None)
+        rows, shared = tree.unflatten(
+            leaf if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in pairs
+        )
+        rows_mapped, shared_mapped = tree.unflatten(axis is not None for axis in axes)
+        call: Callable[..., Results] = functools.partial(self.__call__, **options)
+        if any(jax.tree.leaves(shared_mapped)):
+            results = self._map_shared(call, (rows, shared), (rows_mapped, shared_mapped))
+        else:
+            rows = jax.tree.map(
+                lambda a, mapped: a if mapped else jax.lax.broadcast(a, (size,)), rows, rows_mapped
+            )
+            count = jax.tree.leaves(rows)[0].shape[1]
+            folded = call(jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), rows), shared)
+            results = [result.reshape(size, count, *result.shape[1:]) for result in folded]
+        return results, [0] * len(results)
+
+    def _refuse_derivative(self, *_: Any, **__: Any) -> None:
+        raise NotImplementedError(
+            f"jax_moe.{self._name} is for inference and has no derivative."
+            " To differentiate around it, pass its inputs through jax.lax.stop_gradient."
+        )
+
+
+def map_in_turn(call: Callable[..., Results], arguments: Any, mapped: Any) -> Results:
+    """One call for each index along the leading axis of the arguments marked in `mapped`."""
+    leaves, tree = jax.tree.flatten(arguments)
+    stacks = {i: leaves[i] for i, flag in enumerate(jax.tree.leaves(mapped)) if flag}
+
+    def step(slices: dict[int, Array]) -> Results:
+        return call(*jax.tree.unflatten(tree, [slices.get(i, a) for i, a in enumerate(leaves)]))
+
+    return jax.lax.map(step, stacks)
+
+
+def _vary_alike(arrays: Sequence[Array]) -> list[Array]:
+    """Inside `shard_map`, types each array as varying over every axis that any of them does."""
+    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    union = frozenset().union(*varying)
+    return [
+        array if own == union else jax.lax.pcast(array, tuple(union - own), to="varying")
+        for array, own in zip(arrays, varying, strict=True)
+    ]
