@@ -1,0 +1,65 @@
+"""Arrays and intermediates of more than 2**31 elements, on the kernels fast enough for them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+
+import jax_moe
+import oracle
+from harness import BF16, CPU, CUDA, assert_rows_close, normal, on
+from layers import Layer, skewed_routing
+
+FAST = CUDA + [kernel for kernel in CPU if kernel.name == "amx"]
+# Prime, so that an offset that wraps at a power of two lands on other values.
+PERIOD = 7
+
+
+class Periodic:
+    """An array whose leading axis repeats `base`; only the device ever holds all of it."""
+
+    def __init__(self, base, length):
+        self.base, self.shape = base, (length, *base.shape[1:])
+
+    def __getitem__(self, index):
+        return self.base[index % PERIOD]
+
+    def expand(self, base):
+        return base[jnp.arange(self.shape[0]) % PERIOD]
+
+
+class LargeTest(parameterized.TestCase):
+    @on(FAST)
+    def test_slots_times_hidden(self, kernel):
+        layer = Layer(PERIOD, 8, 16, 7168, 64, transposed=True)
+        base, experts, *_ = layer.inputs()
+        x = Periodic(base, 56_000)
+        ids, weights = skewed_routing(np.random.default_rng(0), 56_000, 8, 16)
+        sample = np.r_[0:56_000:1999, 55_990:56_000]
+        y = kernel.run(
+            lambda base, *rest: jax_moe.moe(x.expand(base), *rest)[sample],
+            *(base, experts, ids, weights),
+        )
+        expected = oracle.moe(x[sample], experts, ids[sample], weights[sample])
+        assert_rows_close(y, expected, layer.tolerance(kernel))
+
+    @on(FAST, {"in_out": False, "out_in": True})
+    def test_experts_times_matrix(self, kernel, transposed):
+        rng, count, width = np.random.default_rng(0), 8300, 512
+        stack = Periodic(normal(rng, (PERIOD, width, width), BF16, width**-0.5), count)
+        x = normal(rng, (1100, width), BF16)
+        ids = rng.choice([0, 4100, 8191, 8192, 8250, count - 1], (len(x), 2)).astype(np.int32)
+        weights = np.ones(ids.shape, np.float32)
+
+        def experts(array):
+            return jax_moe.Experts(gate=array, up=array, down=array, transposed=transposed)
+
+        def few_and_many(base, *tokens):
+            held = experts(stack.expand(base))
+            few = jax.tree.map(lambda array: array[:9], tokens)
+            return [jax_moe.moe(x, held, *routing) for x, *routing in (few, tokens)]
+
+        expected = oracle.moe(x, experts(stack), ids, weights)
+        for y in kernel.run(few_and_many, stack.base, x, ids, weights):
+            prefix = oracle.Expected(*(array[: len(y)] for array in expected))
+            assert_rows_close(y, prefix, kernel.tolerance(BF16))
