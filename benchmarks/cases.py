@@ -1,0 +1,143 @@
+"""The shapes and inputs that every contender is measured on, and the work they cannot avoid."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# Weights are rotated through this many bytes, so that no cache holds them.
+COLD_BYTES = {"gpu": 8e8, "cpu": 2e9}
+
+
+class Work(NamedTuple):
+    flops: float
+    bytes: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Random:
+    """Stands for an array of normal values, which each framework makes on its own device."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    scale: float = 1.0
+    copy: int = 0  # Tells apart arrays that must lie in different memory.
+
+    def period(self) -> np.ndarray:
+        """The values that the array repeats."""
+        return _normal_values() * np.float32(self.scale)
+
+
+@functools.cache
+def _normal_values() -> np.ndarray:
+    # A prime count, so that no two rows or experts start at the same value.
+    return np.random.default_rng(0).standard_normal(1_000_003, np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """A row of a table. Its steps run back to back, as a model's layers do."""
+
+    device: str
+    dtype: str
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
+    def group(self) -> Any:
+        """Cells of one group share their weights, and so a worker process."""
+        return None
+
+    def label(self) -> dict[str, Any]:
+        return dict(list(dataclasses.asdict(self).items())[2:])
+
+    def work(self) -> Work:
+        """Of one step, on average."""
+        raise NotImplementedError
+
+    def copies(self, elements: int) -> int:
+        return math.ceil(COLD_BYTES[self.device] / (elements * self.itemsize))
+
+    def matrices(
+        self, stack: tuple[int, ...], size_in: int, size_out: int, transposed: bool, copy: int
+    ) -> Random:
+        shape = (size_out, size_in) if transposed else (size_in, size_out)
+        return Random(stack + shape, self.dtype, size_in**-0.5, copy)
+
+
+class Layer(NamedTuple):
+    experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
+
+    @property
+    def expert_params(self) -> int:
+        return 3 * self.hidden * self.intermediate
+
+
+LAYERS = {
+    "granite-1b": Layer(32, 8, 1024, 512),
+    "qwen3-30b": Layer(128, 8, 2048, 768),
+    "deepseek-v3-tp8": Layer(256, 8, 7168, 256),
+    "mixtral-8x7b": Layer(8, 2, 4096, 14336),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class MoeCell(Cell):
+    layer: str
+    tokens: int
+
+    @property
+    def group(self) -> str:
+        return self.layer
+
+    @property
+    def sizes(self) -> Layer:
+        return LAYERS[self.layer]
+
+    @property
+    def steps(self) -> int:
+        """More where a step is short, so that dispatching the sequence costs next to nothing."""
+        if self.tokens > 256:
+            return 2
+        experts = min(self.tokens * self.sizes.top_k, self.sizes.experts)
+        return 64 if experts * self.sizes.expert_params < 75e6 else 8
+
+    @functools.cached_property
+    def routings(self) -> tuple[np.ndarray, np.ndarray]:
+        """Seeded ids and weights, each `[steps, tokens, top_k]`, mildly skewed."""
+        rng, (experts, top_k, *_) = np.random.default_rng(self.tokens), self.sizes
+        popularity = 0.5 * rng.standard_normal((self.steps, 1, experts))
+        scores = popularity + rng.gumbel(size=(self.steps, self.tokens, experts))
+        ids = np.ascontiguousarray(np.argsort(-scores)[..., :top_k], np.int32)
+        weights = rng.random(ids.shape, dtype=np.float32) + 0.1
+        return ids, weights / weights.sum(-1, keepdims=True)
+
+    def used_experts(self) -> float:
+        return float(np.mean([np.unique(ids).size for ids in self.routings[0]]))
+
+    def work(self) -> Work:
+        sizes = self.sizes
+        elements = self.used_experts() * sizes.expert_params + 2 * self.tokens * sizes.hidden
+        return Work(2 * self.tokens * sizes.top_k * sizes.expert_params, elements * self.itemsize)
+
+    def inputs(self, transposed: bool) -> list[tuple[Any, ...]]:
+        """Each step's `(x, ids, weights, gate_up, down)`."""
+        experts, _, hidden, intermediate = self.sizes
+        copies = self.copies(experts * self.sizes.expert_params)
+        return [
+            (
+                Random((self.tokens, hidden), self.dtype),
+                ids,
+                weights,
+                self.matrices((experts,), hidden, 2 * intermediate, transposed, step % copies),
+                self.matrices((experts,), intermediate, hidden, transposed, step % copies),
+            )
+            for step, (ids, weights) in enumerate(zip(*self.routings, strict=True))
+        ]

@@ -1,0 +1,40 @@
+"""The machine's read bandwidth and dense matrix rate, from which the floor follows."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+
+from benchmarks import programs
+from benchmarks.cases import Cell, Random
+from benchmarks.contenders import jax_steps
+from benchmarks.table import Ceilings
+
+SIDE = 8192
+
+
+def gpu(cell: Cell) -> Callable[[], Ceilings]:
+    program = programs.build("gpu_ceilings.cu")
+    steps = [(Random((SIDE, SIDE), cell.dtype, copy=i),) * 2 for i in range(2)]
+    dense = jax_steps.prepare(lambda a, b: a @ b.T, steps, None)
+
+    def measure() -> Ceilings:
+        (bandwidth,) = programs.run(program)
+        rate = 2 * SIDE**3 / dense().seconds
+        return Ceilings(jax.devices()[0].device_kind, bandwidth, rate, launch_seconds=2e-6)
+
+    return measure
+
+
+def cpu(_: Cell) -> Callable[[], Ceilings]:
+    program = programs.build("cpu_ceilings.cc")
+    model = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+
+    def measure() -> Ceilings:
+        bandwidth, rate = programs.run(program)
+        machine = f"{len(os.sched_getaffinity(0))} threads of {model}"
+        return Ceilings(machine, bandwidth, rate or None, launch_seconds=0)
+
+    return measure

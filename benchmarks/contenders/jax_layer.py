@@ -1,0 +1,51 @@
+"""The expert layer in JAX: ours, and as models write it around a ragged dot."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import jax_moe
+from benchmarks.cases import MoeCell
+from benchmarks.contenders import jax_steps
+from benchmarks.contenders.jax_ragged_dots import RaggedDot, ragged_dots
+from benchmarks.timing import Measure
+
+
+def _error(
+    transposed: bool, y: Array, x: Array, ids: Array, weights: Array, gate_up: Array, down: Array
+) -> Array:
+    def token(t: Array) -> Array:
+        gate, up = jnp.split(jax_steps.product(x[t], gate_up[ids[t]], transposed), 2, axis=-1)
+        outputs = jax_steps.product(jax.nn.silu(gate) * up, down[ids[t]], transposed)
+        return (outputs * weights[t, :, None]).sum(0)
+
+    rows = jax_steps.sample(len(x))
+    return jax_steps.relative_error(y[rows], jax.lax.map(token, rows))
+
+
+def ours(cell: MoeCell, transposed: bool) -> Measure:
+    def step(x: Array, ids: Array, weights: Array, gate_up: Array, down: Array) -> Array:
+        experts = jax_moe.Experts(gate_up=gate_up, down=down, transposed=transposed)
+        return jax_moe.moe(x, experts, ids, weights)
+
+    return jax_steps.prepare(step, cell.inputs(transposed), functools.partial(_error, transposed))
+
+
+def _sort_and_multiply(
+    dot: RaggedDot, x: Array, ids: Array, weights: Array, gate_up: Array, down: Array
+) -> Array:
+    order = jnp.argsort(ids.ravel())
+    sizes = jnp.bincount(ids.ravel(), length=len(down))
+    gate, up = jnp.split(dot(x[order // ids.shape[1]], gate_up, sizes), 2, axis=-1)
+    y = dot(jax.nn.silu(gate) * up, down, sizes)[jnp.argsort(order)]
+    return (y.reshape(*ids.shape, -1) * weights[..., None]).sum(1).astype(x.dtype)
+
+
+def sorted_layer(cell: MoeCell, peer: str) -> Measure:
+    dots = ragged_dots(peer, cell.tokens * cell.sizes.top_k / cell.sizes.experts)
+    # These steps are slow to compile, and long enough that fewer of them hide the dispatch.
+    inputs = cell.inputs(transposed=False)[: 16 if cell.device == "gpu" else 1]
+    steps = [functools.partial(_sort_and_multiply, dot) for dot in dots]
+    return jax_steps.prepare_fastest(steps, inputs, functools.partial(_error, False))

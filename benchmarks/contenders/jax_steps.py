@@ -1,0 +1,144 @@
+"""Times a JAX function on a cell's steps, all inside one `jit`."""
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from benchmarks.cases import Random
+from benchmarks.timing import Measure, Measurement, seconds_per_call
+
+# Peers are imported, traced and lowered one at a time; only compiling runs in parallel.
+TRACING = threading.Lock()
+
+
+def compile_ahead(function: Callable[..., Any], *args: Any, **options: Any) -> jax.stages.Compiled:
+    with TRACING:
+        lowered = jax.jit(function, **options).lower(*args)
+    return lowered.compile()
+
+
+@functools.cache
+def _repeater(shape: tuple[int, ...], dtype: str, period: int) -> jax.stages.Compiled:
+    def repeat(values: Array) -> Array:
+        index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+        return values[index % period]
+
+    return compile_ahead(repeat, jax.ShapeDtypeStruct((period,), jnp.dtype(dtype)))
+
+
+def _maker(spec: Random) -> jax.stages.Compiled:
+    return _repeater(spec.shape, spec.dtype, spec.period().size)
+
+
+def _make(leaf: Random | np.ndarray) -> Array:
+    if not isinstance(leaf, Random):
+        return jax.device_put(leaf)
+    return _maker(leaf)(leaf.period().astype(jnp.dtype(leaf.dtype)))
+
+
+# The arrays of the last cell measured: the next one usually has the same weights.
+_kept: dict[Any, Array] = {}
+
+
+def _materialize(leaves: dict[Any, Any]) -> list[Array]:
+    for key in [key for key in _kept if key not in leaves]:
+        del _kept[key]
+    _kept.update({key: _make(leaf) for key, leaf in leaves.items() if key not in _kept})
+    return [_kept[key] for key in leaves]
+
+
+def sample(rows: int) -> np.ndarray:
+    return np.unique(np.linspace(0, rows - 1, 4).astype(np.int32))
+
+
+def product(rows: Array, matrices: Array, transposed: bool) -> Array:
+    """`[..., in]` by `[..., in, out]` in float32, by no matrix unit."""
+    rows, matrices = rows.astype(jnp.float32), matrices.astype(jnp.float32)
+    return (rows[..., None, :] * (matrices if transposed else matrices.mT)).sum(-1)
+
+
+def relative_error(actual: Array, expected: Array) -> Array:
+    return jnp.linalg.norm(actual.astype(jnp.float32) - expected) / jnp.linalg.norm(expected)
+
+
+def _after(previous: Any, args: Any) -> Any:
+    """`args`, the smallest of which is available only once `previous` is."""
+    leaves, tree = jax.tree.flatten(args)
+    smallest = min(range(len(leaves)), key=lambda i: leaves[i].size)
+    if jax.default_backend() == "gpu":
+        leaves[smallest], _ = jax.lax.optimization_barrier((leaves[smallest], previous))
+    else:
+        # The CPU drops barriers and overlaps independent calls, so it needs a real dependency.
+        is_nan = jnp.isnan(jax.tree.leaves(previous)[0].ravel()[0])
+        leaves[smallest] += is_nan.astype(leaves[smallest].dtype)
+    return jax.tree.unflatten(tree, leaves)
+
+
+def prepare(
+    step: Callable[..., Any], inputs: Sequence[tuple[Any, ...]], error: Callable[..., Array] | None
+) -> Measure:
+    """`inputs` has each step's arguments; `error` takes the first step's result, then those."""
+    flat, tree = jax.tree.flatten(inputs)
+    keys = [leaf if isinstance(leaf, Random) else id(leaf) for leaf in flat]
+    leaves = dict(zip(keys, flat, strict=True))
+    one = jax.jit(step)
+
+    def arguments(arrays: Sequence[Any]) -> Any:
+        by_key = dict(zip(leaves, arrays, strict=True))
+        return jax.tree.unflatten(tree, [by_key[key] for key in keys])
+
+    def sequence(_: Any, arrays: Sequence[Array]) -> list[Any]:
+        outputs: list[Any] = []
+        for args in arguments(arrays):
+            outputs.append(one(*(_after(outputs[-1], args) if outputs else args)))
+        return outputs
+
+    shapes = [jax.ShapeDtypeStruct(leaf.shape, jnp.dtype(leaf.dtype)) for leaf in leaves.values()]
+    with TRACING:
+        output = one.eval_shape(*arguments(shapes)[0])
+    # Results overwrite the last run's, so that a CUDA graph replays with unchanged addresses.
+    outputs = [output] * len(inputs)
+    run = compile_ahead(sequence, outputs, shapes, donate_argnums=0, keep_unused=True)
+    blank = compile_ahead(lambda: jax.tree.map(jnp.zeros_like, output))
+    judge = error and compile_ahead(error, output, *arguments(shapes)[0])
+    for leaf in leaves.values():
+        if isinstance(leaf, Random):
+            _maker(leaf)
+
+    def measure() -> Measurement:
+        arrays, state = _materialize(leaves), [blank() for _ in inputs]
+
+        def launch() -> None:
+            state[:] = run(state, arrays)
+
+        seconds = seconds_per_call(launch, lambda: jax.block_until_ready(state[-1])) / len(inputs)
+        return Measurement(
+            seconds, float(judge(state[0], *arguments(arrays)[0])) if judge else None
+        )
+
+    return measure
+
+
+def prepare_fastest(steps: Sequence[Callable[..., Any]], *args: Any) -> Measure:
+    """The fastest of a peer's configurations, among those that accept the shapes."""
+
+    def survivors(function: Callable[[Any], Any], candidates: Sequence[Any]) -> list[Any]:
+        results, failures = [], []
+        for candidate in candidates:
+            try:
+                results.append(function(candidate))
+            except Exception as failure:
+                failures.append(failure)
+        if not results:
+            raise failures[0]
+        return results
+
+    measures = survivors(lambda step: prepare(step, *args), steps)
+    return lambda: min(survivors(lambda measure: measure(), measures))

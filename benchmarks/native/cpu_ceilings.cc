@@ -1,0 +1,114 @@
+// Prints the CPU's read bandwidth from DRAM in bytes a second, then the FLOP/s
+// of a plain AMX bf16 kernel whose operands lie in L2 (0 without AMX).
+
+#include <immintrin.h>
+#include <omp.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdio>
+#include <vector>
+
+namespace {
+
+using Line = uint32_t __attribute__((vector_size(64)));
+
+// The best over several counts of read streams a thread, on huge pages.
+double ReadBytesPerSecond() {
+  constexpr size_t kBytes = size_t{4} << 30;
+  constexpr size_t kPrefetchLines = 32;
+  auto* data = static_cast<Line*>(mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,
+                                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  madvise(data, kBytes, MADV_HUGEPAGE);
+  const int threads = omp_get_max_threads();
+  const size_t share = kBytes / sizeof(Line) / threads;
+#pragma omp parallel
+  std::fill_n(data + share * omp_get_thread_num(), share, Line{} + 1);
+
+  double best = 0;
+  for (int streams : {1, 4, 16}) {
+    // Off a power of two, so that the streams fall in different cache sets.
+    const size_t length = share / streams - 65;
+    for (int run = 0; run < 4; ++run) {
+      const double start = omp_get_wtime();
+#pragma omp parallel
+      {
+        const Line* mine = data + share * omp_get_thread_num();
+        Line sum = {};
+        for (size_t at = 0; at < length; ++at) {
+          for (int stream = 0; stream < streams; ++stream) {
+            const Line* line = mine + stream * length + at;
+            _mm_prefetch(line + kPrefetchLines, _MM_HINT_T1);
+            sum += *line;
+          }
+        }
+        asm volatile("" : : "m"(sum));  // Keeps the loads.
+      }
+      const double bytes = sizeof(Line) * length * streams * threads;
+      best = std::max(best, bytes / (omp_get_wtime() - start));
+    }
+  }
+  munmap(data, kBytes);
+  return best;
+}
+
+// A kernel of 2 x 2 tiles, cycling through 512 KiB of operands a thread.
+double AmxFlopsPerSecond() {
+#ifdef __AMX_BF16__
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) != 0) return 0;
+  constexpr size_t kSteps = 4'000'000;
+  const double start = omp_get_wtime();
+#pragma omp parallel
+  {
+    struct alignas(64) {
+      uint8_t palette = 1, reserved[15] = {};
+      uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
+      uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
+    } config;
+    struct alignas(64) Step {
+      uint16_t tiles[4][512];
+    };
+    std::vector<Step> steps((512 << 10) / sizeof(Step));
+    uint32_t random = 1;
+    for (Step& step : steps) {
+      for (auto& tile : step.tiles) {
+        for (uint16_t& value : tile) {
+          random = random * 1664525 + 1013904223;
+          value = 0x3c00 | (random >> 16 & 0x81ff);
+        }
+      }
+    }
+    // GCC's tile intrinsics do not declare the memory they read.
+    asm volatile("" : : "r"(&config), "r"(steps.data()) : "memory");
+    _tile_loadconfig(&config);
+    for (size_t i = 0, at = 0; i < kSteps; ++i) {
+      _tile_loadd(4, steps[at].tiles[0], 64);
+      _tile_loadd(6, steps[at].tiles[2], 64);
+      _tile_dpbf16ps(0, 4, 6);
+      _tile_loadd(7, steps[at].tiles[3], 64);
+      _tile_dpbf16ps(1, 4, 7);
+      _tile_loadd(5, steps[at].tiles[1], 64);
+      _tile_dpbf16ps(2, 5, 6);
+      _tile_dpbf16ps(3, 5, 7);
+      if (++at == steps.size()) at = 0;
+    }
+    _tile_release();
+  }
+  constexpr double kFlopsPerStep = 4 * 2 * 16 * 16 * 32;
+  return omp_get_max_threads() * kSteps * kFlopsPerStep /
+         (omp_get_wtime() - start);
+#else
+  return 0;
+#endif
+}
+
+}  // namespace
+
+int main() {
+  std::printf("%g\n", ReadBytesPerSecond());
+  std::printf("%g\n", AmxFlopsPerSecond());
+}
