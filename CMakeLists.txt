@@ -35,7 +35,28 @@ function(add_backend_module backend)
   install(TARGETS _${backend} LIBRARY DESTINATION jax_moe COMPONENT ${backend})
 endfunction()
 
-# CPU
+# CPU: one source file for each instruction set, chosen at run time.
+file(GLOB cpu_sources CONFIGURE_DEPENDS cpu/*.cc)
+add_library(cpu_kernels STATIC ${cpu_sources})
+target_link_libraries(cpu_kernels PUBLIC Threads::Threads)
+
+# The kernels rely on fused multiply-add, and pass vectors only within their own file.
+function(add_cpu_isa name)
+  target_sources(cpu_kernels PRIVATE cpu/isa/${name}.cc)
+  set_property(SOURCE cpu/isa/${name}.cc PROPERTY COMPILE_OPTIONS -ffp-contract=fast -Wno-psabi ${ARGN})
+endfunction()
+
+add_cpu_isa(portable)
+add_cpu_isa(amx_model -O1)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_cpu_isa(avx2 ${avx2})
+  add_cpu_isa(avx512 ${avx512})
+  add_cpu_isa(avx512_bf16 ${avx512} -mavx512bf16)
+  add_cpu_isa(amx ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
+endif()
+add_backend_module(cpu)
 
 # CUDA
 if(JAX_MOE_CUDA STREQUAL "AUTO")

@@ -1,0 +1,18 @@
+#ifndef JAX_MOE_CPU_GROUPED_GEMM_H_
+#define JAX_MOE_CPU_GROUPED_GEMM_H_
+
+#include <span>
+
+#include "cpu/kernels.h"
+#include "cpu/product.h"
+
+namespace jax_moe::cpu {
+
+// Computes a group of non-empty products in one stage of the pool, starting
+// them in their order. The results depend neither on timing nor on the number
+// of threads.
+void MultiplyGroup(const Kernels& kernels, std::span<const Product> products);
+
+}  // namespace jax_moe::cpu
+
+#endif  // JAX_MOE_CPU_GROUPED_GEMM_H_

@@ -1,0 +1,83 @@
+// AMX tiles for bfloat16 products, and AVX-512 for everything else.
+
+#include <cstdint>
+
+#include "cpu/isa/avx512.h"
+#include "cpu/kernel/table.h"
+#include "cpu/kernels.h"
+
+namespace jax_moe::cpu {
+namespace {
+
+// In assembly, because GCC 12's intrinsics neither take template arguments nor
+// declare the memory that they read.
+class AmxTiles {
+ public:
+  // Other libraries on this thread may have left any configuration behind.
+  AmxTiles() { asm volatile("ldtilecfg %0" : : "m"(kConfig)); }
+
+  // Live tiles add 8 KiB to every context switch.
+  ~AmxTiles() { asm volatile("tilerelease"); }
+
+  template <int kTile>
+  JAX_MOE_INLINE void Zero() {
+    asm volatile("tilezero %%tmm%c0" : : "i"(kTile));
+  }
+
+  template <int kTile>
+  JAX_MOE_INLINE void Load(const void* from, int64_t stride) {
+    asm volatile("tileloadd (%0,%1,1), %%tmm%c2"
+                 :
+                 : "r"(from), "r"(stride), "i"(kTile)
+                 : "memory");
+  }
+
+  // Hints that the data need not stay in L1.
+  template <int kTile>
+  JAX_MOE_INLINE void LoadOnce(const void* from, int64_t stride) {
+    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2"
+                 :
+                 : "r"(from), "r"(stride), "i"(kTile)
+                 : "memory");
+  }
+
+  template <int kTile>
+  JAX_MOE_INLINE void Store(void* to, int64_t stride) {
+    asm volatile("tilestored %%tmm%c2, (%0,%1,1)"
+                 :
+                 : "r"(to), "r"(stride), "i"(kTile)
+                 : "memory");
+  }
+
+  template <int kSums, int kA, int kB>
+  JAX_MOE_INLINE void Dot() {
+    asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0"
+                 :
+                 : "i"(kSums), "i"(kA), "i"(kB));
+  }
+
+ private:
+  struct alignas(64) Config {
+    uint8_t palette;
+    uint8_t reserved[15];
+    uint16_t row_bytes[16];
+    uint8_t rows[16];
+  };
+  static_assert(sizeof(Config) == 64);
+
+  static constexpr Config kConfig = {
+      .palette = 1,
+      .reserved = {},
+      .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64},
+      .rows = {16, 16, 16, 16, 16, 16, 16, 16}};
+};
+
+struct Amx : Avx512Bf16Vectors {
+  using Tiles = AmxTiles;
+};
+
+}  // namespace
+
+constinit const Kernels kAmxKernels = kKernelsFor<Amx>;
+
+}  // namespace jax_moe::cpu

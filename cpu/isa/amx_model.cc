@@ -1,0 +1,76 @@
+// The AMX kernels on a software model of the tile and pair instructions, so
+// that any machine can test them. It is slow, and never chosen automatically.
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "cpu/kernel/table.h"
+#include "cpu/kernel/vector.h"
+#include "cpu/kernels.h"
+
+namespace jax_moe::cpu {
+namespace {
+
+struct AmxModel : GenericIsa<16> {
+  static JAX_MOE_INLINE Floats DotPairs(Floats sums, Words a, Words b) {
+    sums += Floats(a & 0xffff0000) * Floats(b & 0xffff0000);
+    return sums + Floats(a << 16) * Floats(b << 16);
+  }
+
+  class Tiles {
+   public:
+    // A kernel that reads a tile before it sets it gets NaN.
+    Tiles() { memset(tiles_, 0xff, sizeof tiles_); }
+
+    template <int kTile>
+    void Zero() {
+      memset(tiles_[kTile], 0, sizeof tiles_[kTile]);
+    }
+
+    template <int kTile>
+    void Load(const void* from, int64_t stride) {
+      for (int row = 0; row < kRows; ++row) {
+        memcpy(&tiles_[kTile][row],
+               static_cast<const std::byte*>(from) + row * stride,
+               sizeof(Words));
+      }
+    }
+
+    template <int kTile>
+    void LoadOnce(const void* from, int64_t stride) {
+      Load<kTile>(from, stride);
+    }
+
+    template <int kTile>
+    void Store(void* to, int64_t stride) {
+      for (int row = 0; row < kRows; ++row) {
+        memcpy(static_cast<std::byte*>(to) + row * stride, &tiles_[kTile][row],
+               sizeof(Words));
+      }
+    }
+
+    template <int kSums, int kA, int kB>
+    void Dot() {
+      static_assert(kSums != kA && kSums != kB && kA != kB);
+      for (int row = 0; row < kRows; ++row) {
+        Floats sums = Floats(tiles_[kSums][row]);
+        for (int word = 0; word < kLanes; ++word) {
+          sums =
+              DotPairs(sums, Words{} + tiles_[kA][row][word], tiles_[kB][word]);
+        }
+        tiles_[kSums][row] = Words(sums);
+      }
+    }
+
+   private:
+    static constexpr int kRows = 16;
+    Words tiles_[8][kRows];
+  };
+};
+
+}  // namespace
+
+constinit const Kernels kAmxModelKernels = kKernelsFor<AmxModel>;
+
+}  // namespace jax_moe::cpu

@@ -1,0 +1,73 @@
+// Compiled for AVX2, FMA and F16C.
+
+#include <immintrin.h>
+
+#include "cpu/kernel/table.h"
+#include "cpu/kernel/vector.h"
+#include "cpu/kernels.h"
+
+namespace jax_moe::cpu {
+namespace {
+
+struct Avx2 : GenericIsa<8> {
+  static JAX_MOE_INLINE void StoreUncached(void* to, Floats value) {
+    _mm256_stream_ps(static_cast<float*>(to), value);
+  }
+
+  static JAX_MOE_INLINE void StoreUncached(void* to, Halves value) {
+    _mm_stream_si128(static_cast<__m128i*>(to), __m128i(value));
+  }
+
+  static JAX_MOE_INLINE void Fence() { _mm_sfence(); }
+
+  static JAX_MOE_INLINE Words Extend(Halves halves) {
+    return Words(_mm256_cvtepu16_epi32(__m128i(halves)));
+  }
+
+  static JAX_MOE_INLINE Halves ToBF16(Floats values) {
+    const __m256i words = __m256i(RoundToBF16(values));
+    return Halves(_mm_packus_epi32(_mm256_castsi256_si128(words),
+                                   _mm256_extracti128_si256(words, 1)));
+  }
+
+  static JAX_MOE_INLINE Floats FromF16(Halves halves) {
+    return _mm256_cvtph_ps(__m128i(halves));
+  }
+
+  static JAX_MOE_INLINE Halves ToF16(Floats values) {
+    return Halves(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  }
+
+  static JAX_MOE_INLINE void Transpose(Words (&rows)[kLanes]) {
+    __m256 pairs[kLanes], quads[kLanes];
+    JAX_MOE_UNROLL
+    for (int i = 0; i < kLanes; i += 2) {
+      pairs[i] = _mm256_unpacklo_ps(__m256(rows[i]), __m256(rows[i + 1]));
+      pairs[i + 1] = _mm256_unpackhi_ps(__m256(rows[i]), __m256(rows[i + 1]));
+    }
+    JAX_MOE_UNROLL
+    for (int i = 0; i < kLanes; i += 2) {
+      const int from = i / 4 * 4 + i % 4 / 2;
+      quads[i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
+      quads[i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xee);
+    }
+    JAX_MOE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      rows[i] = Words(_mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20));
+      rows[i + 4] = Words(_mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31));
+    }
+  }
+
+  static JAX_MOE_INLINE float AddLanes(Floats values) {
+    __m128 sum =
+        _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
+    sum += _mm_movehl_ps(sum, sum);
+    return sum[0] + sum[1];
+  }
+};
+
+}  // namespace
+
+constinit const Kernels kAvx2Kernels = kKernelsFor<Avx2>;
+
+}  // namespace jax_moe::cpu

@@ -1,0 +1,119 @@
+// Vectors for AVX-512 F, BW, DQ and VL, without and with its BF16 extension.
+
+#ifndef JAX_MOE_CPU_ISA_AVX512_H_
+#define JAX_MOE_CPU_ISA_AVX512_H_
+
+// GCC 12 warns of the placeholder vectors inside its own intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include <cstdint>
+
+#include "cpu/kernel/vector.h"
+
+namespace jax_moe::cpu {
+
+struct Avx512Vectors : GenericIsa<16> {
+  static constexpr int kRegisterRows = 12;  // 24 of 32 registers hold sums.
+
+  template <typename V>
+  static JAX_MOE_INLINE V LoadPart(const void* from, int bytes) {
+    if constexpr (sizeof(V) == 64) {
+      return V(_mm512_maskz_loadu_epi16(Mask(bytes), from));
+    } else {
+      return V(_mm256_maskz_loadu_epi16(Mask(bytes), from));
+    }
+  }
+
+  template <typename V>
+  static JAX_MOE_INLINE void StorePart(void* to, V value, int bytes) {
+    if constexpr (sizeof(V) == 64) {
+      _mm512_mask_storeu_epi16(to, Mask(bytes), __m512i(value));
+    } else {
+      _mm256_mask_storeu_epi16(to, Mask(bytes), __m256i(value));
+    }
+  }
+
+  static JAX_MOE_INLINE void StoreUncached(void* to, Floats value) {
+    _mm512_stream_ps(static_cast<float*>(to), value);
+  }
+
+  static JAX_MOE_INLINE void StoreUncached(void* to, Halves value) {
+    _mm256_stream_si256(static_cast<__m256i*>(to), __m256i(value));
+  }
+
+  static JAX_MOE_INLINE void Fence() { _mm_sfence(); }
+
+  static JAX_MOE_INLINE Words Extend(Halves halves) {
+    return Words(_mm512_cvtepu16_epi32(__m256i(halves)));
+  }
+
+  static JAX_MOE_INLINE Halves ToBF16(Floats values) {
+    return Halves(_mm512_cvtepi32_epi16(__m512i(RoundToBF16(values))));
+  }
+
+  static JAX_MOE_INLINE Floats FromF16(Halves halves) {
+    return _mm512_cvtph_ps(__m256i(halves));
+  }
+
+  static JAX_MOE_INLINE Halves ToF16(Floats values) {
+    return Halves(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  }
+
+  // Transposes each 4x4 square of words, then the 4x4 grid of squares.
+  static JAX_MOE_INLINE void Transpose(Words (&rows)[kLanes]) {
+    __m512i a[kLanes], b[kLanes];
+    JAX_MOE_UNROLL
+    for (int i = 0; i < kLanes; i += 2) {
+      a[i] = _mm512_unpacklo_epi32(__m512i(rows[i]), __m512i(rows[i + 1]));
+      a[i + 1] = _mm512_unpackhi_epi32(__m512i(rows[i]), __m512i(rows[i + 1]));
+    }
+    JAX_MOE_UNROLL
+    for (int i = 0; i < kLanes; i += 2) {
+      const int from = i / 4 * 4 + i % 4 / 2;
+      b[i] = _mm512_unpacklo_epi64(a[from], a[from + 2]);
+      b[i + 1] = _mm512_unpackhi_epi64(a[from], a[from + 2]);
+    }
+    JAX_MOE_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      const int at = i / 4 * 8 + i % 4;
+      a[at] = _mm512_shuffle_i32x4(b[at], b[at + 4], 0x88);
+      a[at + 4] = _mm512_shuffle_i32x4(b[at], b[at + 4], 0xdd);
+    }
+    JAX_MOE_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      rows[i] = Words(_mm512_shuffle_i32x4(a[i], a[i + 8], 0x88));
+      rows[i + 8] = Words(_mm512_shuffle_i32x4(a[i], a[i + 8], 0xdd));
+    }
+  }
+
+  static JAX_MOE_INLINE float AddLanes(Floats values) {
+    return _mm512_reduce_add_ps(values);
+  }
+
+ private:
+  static JAX_MOE_INLINE uint32_t Mask(int bytes) {
+    return (uint64_t{1} << (bytes >> 1)) - 1;
+  }
+};
+
+#ifdef __AVX512BF16__
+struct Avx512Bf16Vectors : Avx512Vectors {
+  static JAX_MOE_INLINE Halves ToBF16(Floats values) {
+    return Halves(_mm512_cvtneps_pbh(values));
+  }
+
+  static JAX_MOE_INLINE Floats DotPairs(Floats sums, Words a, Words b) {
+    return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+  }
+};
+#endif
+
+}  // namespace jax_moe::cpu
+
+#endif  // JAX_MOE_CPU_ISA_AVX512_H_

@@ -1,0 +1,141 @@
+// What becomes of finished sums.
+
+#ifndef JAX_MOE_CPU_KERNEL_EPILOGUE_H_
+#define JAX_MOE_CPU_KERNEL_EPILOGUE_H_
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "common/activation.h"
+#include "cpu/kernel/math.h"
+#include "cpu/kernel/prefetcher.h"
+#include "cpu/kernel/vector.h"
+#include "cpu/product.h"
+
+namespace jax_moe::cpu {
+
+// Some rows of one panel. `row` and `column` count from the task's first.
+struct PanelSums {
+  int row;
+  int rows;
+  int column;
+  const float* sums;  // [row][kPanelColumns]
+  int matrix_stride;  // From the gate's sums to the up matrix's.
+};
+
+template <typename Isa>
+JAX_MOE_INLINE typename Isa::Floats LoadBias(const Bias& bias, int column,
+                                             int left) {
+  if (!bias.data) return typename Isa::Floats{};
+  return WithType(bias.dtype, [&]<typename T>(T) JAX_MOE_INLINE_LAMBDA {
+    return Load<Isa>(static_cast<const T*>(bias.data) + column, left);
+  });
+}
+
+// `kPlain` promises no scale_before, bias or activation.
+template <typename Isa, typename Out, bool kPlain, typename Columns>
+void RunEpilogue(const Task& task, const PanelSums& panel, Columns columns) {
+  using Floats = typename Isa::Floats;
+  constexpr int kVectors = kPanelColumns / Isa::kLanes;
+  // Copies, which the compiler knows that the stores leave alone.
+  const Epilogue epilogue = task.product->epilogue;
+  const auto [first, rows, offset, all_sums, matrix_stride] = panel;
+  const int64_t first_row = task.first_row + first;
+  const int column = task.first_column + offset;
+  const int matrices = task.product->weights.matrices();
+  const Activation activation =
+      epilogue.activation ? *epilogue.activation : Activation{};
+
+  Floats bias[2][kVectors];
+  for (int matrix = 0; !kPlain && matrix < 2; ++matrix) {
+    for (int v = 0; v < kVectors; ++v) {
+      const int at = column + v * Isa::kLanes;
+      bias[matrix][v] =
+          LoadBias<Isa>(epilogue.bias[matrix], at, task.product->n - at);
+    }
+  }
+
+  for (int i = 0; i < rows; ++i) {
+    const int64_t row = first_row + i;
+    const float before = epilogue.scale_before ? epilogue.scale_before[row] : 1;
+    const float after = epilogue.scale_after ? epilogue.scale_after[row] : 1;
+    Out* out =
+        static_cast<Out*>(epilogue.out.data) + epilogue.out.Offset(row, column);
+    const bool uncached = std::is_same_v<Columns, Plenty> &&
+                          epilogue.bypass_cache &&
+                          reinterpret_cast<uintptr_t>(out) % kLineBytes == 0;
+#pragma GCC unroll 2
+    for (int v = 0; v < kVectors; ++v) {
+      const int at = v * Isa::kLanes;
+      if (!(columns > at)) break;
+      const float* sums = all_sums + i * kPanelColumns + at;
+      Floats value = Load<Isa>(sums);
+      if constexpr (!kPlain) {
+        value = value * before + bias[0][v];
+        if (matrices == 2) {
+          const Floats up =
+              Load<Isa>(sums + matrix_stride) * before + bias[1][v];
+          value = ActivateGated<Math<Isa>>(activation, value, up);
+        } else if (epilogue.activation) {
+          value = ActivateUngated<Math<Isa>>(activation, value);
+        }
+      }
+      const auto narrow = Narrow<Isa, Out>(value * after);
+      uncached ? Isa::StoreUncached(out + at, narrow)
+               : StoreBits<Isa>(out + at, narrow, columns - at);
+    }
+  }
+}
+
+template <typename Isa>
+void RunEpilogue(const Task& task, const PanelSums& panel) {
+  const Epilogue& epilogue = task.product->epilogue;
+  const int columns = task.columns - panel.column;
+  WithType(epilogue.out.dtype, [&]<typename Out>(Out) {
+    if (columns < kPanelColumns) {
+      RunEpilogue<Isa, Out, false>(task, panel, columns);
+    } else if (epilogue.activation || epilogue.scale_before ||
+               epilogue.bias[0].data) {
+      RunEpilogue<Isa, Out, false>(task, panel, Plenty{});
+    } else {
+      RunEpilogue<Isa, Out, true>(task, panel, Plenty{});
+    }
+  });
+}
+
+// Runs the epilogue, or sets the sums aside if the task has only part of k.
+template <typename Isa>
+void Emit(const Task& task, const PanelSums& panel) {
+  if (!task.partial) return RunEpilogue<Isa>(task, panel);
+  const int matrices = task.product->weights.matrices();
+  for (int matrix = 0; matrix < matrices; ++matrix) {
+    memcpy(task.partial + panel.column * matrices * task.rows +
+               (matrix * task.rows + panel.row) * kPanelColumns,
+           panel.sums + matrix * panel.matrix_stride,
+           panel.rows * kPanelColumns * sizeof(float));
+  }
+}
+
+template <typename Isa>
+void FinishParts(const Task& task, int parts, int64_t stride) {
+  const int matrix_stride = task.rows * kPanelColumns;
+  const int panel_size = task.product->weights.matrices() * matrix_stride;
+  float* sums = task.partial;
+  for (int column = 0; column < task.columns; column += kPanelColumns) {
+    for (int at = 0; at < panel_size; at += Isa::kLanes) {
+      auto total = Load<Isa>(sums + at);
+      for (int part = 1; part < parts; ++part) {
+        total += Load<Isa>(sums + part * stride + at);
+      }
+      Store<Isa>(sums + at, total);
+    }
+    RunEpilogue<Isa>(task, {0, task.rows, column, sums, matrix_stride});
+    sums += panel_size;
+  }
+  if (task.product->epilogue.bypass_cache) Isa::Fence();
+}
+
+}  // namespace jax_moe::cpu
+
+#endif  // JAX_MOE_CPU_KERNEL_EPILOGUE_H_

@@ -1,0 +1,86 @@
+#ifndef JAX_MOE_CPU_KERNEL_PREFETCHER_H_
+#define JAX_MOE_CPU_KERNEL_PREFETCHER_H_
+
+#include <cstdint>
+
+#include "cpu/kernel/vector.h"
+#include "cpu/workspace.h"
+
+namespace jax_moe::cpu {
+
+inline constexpr int kLineBytes = 64;
+
+// Takes an integer because the address may lie outside every array.
+JAX_MOE_INLINE void PrefetchToL2(const void* base, int64_t bytes) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + bytes;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+// Fetches the next block's operands a little at a time from inside the loops of
+// the current block, which keeps memory and multiplier busy together. It holds
+// them as a list of short runs of cache lines.
+class Prefetcher {
+ public:
+  JAX_MOE_INLINE explicit Prefetcher(Workspace& workspace)
+      : next_(workspace.prefetch_runs),
+        end_(next_),
+        limit_(next_ + Workspace::kPrefetchRuns) {}
+
+  // Lists `bytes` from each of the addresses row(0) to row(rows - 1).
+  template <typename Row>
+  JAX_MOE_INLINE void Add(int rows, int bytes, Row row) {
+    if (rows <= 0) return;
+    const bool aligned = (reinterpret_cast<uintptr_t>(row(0)) |
+                          reinterpret_cast<uintptr_t>(row(rows / 2))) %
+                             kLineBytes ==
+                         0;
+    const int runs = CeilDiv(bytes + (aligned ? 0 : kLineBytes), kRunBytes);
+    if (int64_t{rows} * runs > limit_ - end_) return;
+    // Memory serves several distant streams faster than one.
+    const int streams = Min(kStreams, rows);
+    for (int stream = 0, at = 0; stream < streams; ++stream) {
+      const int count = rows / streams;
+      const char** out = end_ + stream;
+      for (int i = 0; i < count; ++i, ++at) {
+        const char* from = reinterpret_cast<const char*>(row(at));
+        for (int run = 0; run < runs; ++run, out += streams) {
+          *out = from + run * kRunBytes;
+        }
+      }
+    }
+    end_ += rows / streams * streams * runs;
+    for (int at = rows / streams * streams; at < rows; ++at) {
+      for (int run = 0; run < runs; ++run) {
+        *end_++ = reinterpret_cast<const char*>(row(at)) + run * kRunBytes;
+      }
+    }
+  }
+
+  // Spreads the list over this many calls of Tick.
+  JAX_MOE_INLINE void Pace(int ticks) {
+    runs_per_tick_ = CeilDiv(static_cast<int>(end_ - next_), ticks);
+  }
+
+  JAX_MOE_INLINE void Tick() {
+    const char** const stop =
+        next_ + Min<int64_t>(runs_per_tick_, end_ - next_);
+    for (const char** run = next_; run != stop; ++run) {
+      JAX_MOE_UNROLL
+      for (int at = 0; at < kRunBytes; at += kLineBytes) PrefetchToL2(*run, at);
+    }
+    next_ = stop;
+  }
+
+ private:
+  static constexpr int kRunBytes = 4 * kLineBytes;
+  static constexpr int kStreams = 4;
+
+  const char** next_;
+  const char** end_;
+  const char** limit_;
+  int runs_per_tick_ = 0;
+};
+
+}  // namespace jax_moe::cpu
+
+#endif  // JAX_MOE_CPU_KERNEL_PREFETCHER_H_

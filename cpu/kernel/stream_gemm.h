@@ -1,0 +1,197 @@
+// The GEMM core for so few rows that only memory bandwidth counts. Weights are
+// decoded straight into registers, from several distant places at once because
+// memory serves several streams faster than one.
+
+#ifndef JAX_MOE_CPU_KERNEL_STREAM_GEMM_H_
+#define JAX_MOE_CPU_KERNEL_STREAM_GEMM_H_
+
+#include <cstdint>
+#include <cstring>
+
+#include "cpu/kernel/epilogue.h"
+#include "cpu/kernel/packing.h"
+#include "cpu/kernel/prefetcher.h"
+#include "cpu/kernel/vector.h"
+#include "cpu/product.h"
+#include "cpu/workspace.h"
+
+namespace jax_moe::cpu {
+
+inline constexpr int kMaxStreamRows = 4;
+
+template <typename Format, int kRows>
+class StreamGemm {
+ public:
+  StreamGemm(const Task& task, Workspace& workspace)
+      : task_(task),
+        weights_(task.product->weights),
+        packed_(workspace.rows),
+        sums_(workspace.sums),
+        column_sums_(weights_.matrices() * kRows) {}
+
+  void Run() {
+    memset(
+        sums_, 0,
+        RoundUp(task_.columns, kPanelColumns) * column_sums_ * sizeof(float));
+    for (int k = 0, depth; k < task_.depth; k += depth) {
+      depth = Min(kChunkDepth, task_.depth - k);
+      PackRows<Format, kRows>(task_, task_.first_k + k, depth, packed_);
+      for (int matrix = 0; matrix < weights_.matrices(); ++matrix) {
+        const Element* from =
+            static_cast<const Element*>(weights_.data[matrix]) +
+            weights_.Offset(task_.first_k + k, task_.first_column);
+        float* sums = sums_ + matrix * kMatrixSums;
+        weights_.transposed ? StreamColumns(from, depth, sums)
+                            : StreamDepth(from, depth, sums);
+      }
+    }
+    for (int column = 0; column < task_.columns; column += kPanelColumns) {
+      Emit<Isa>(task_,
+                {0, kRows, column, sums_ + column * column_sums_, kMatrixSums});
+    }
+  }
+
+ private:
+  using Isa = typename Format::Isa;
+  using Element = typename Format::Element;
+  using Floats = typename Isa::Floats;
+  using Words = typename Isa::Words;
+
+  static constexpr int kChunkDepth = 1 << 15;
+  static constexpr int kMatrixSums = kRows * kPanelColumns;
+  static constexpr int kLineElements = kLineBytes / sizeof(Element);
+  static constexpr int kDepthStreams = 4;
+  static constexpr int kColumnStreams =
+      kRows * 4 <= 2 * Isa::kRegisterRows ? 4 : 2;
+  static constexpr int kAheadBytes = 2048;
+  static constexpr int kDepthAheadBytes = 2048;
+  static_assert(kRows * kChunkDepth <= Workspace::kRowWords);
+
+  // Weights are [n, k]: a stream is a range of columns, and each is a dot
+  // product with each row.
+  void StreamColumns(const Element* from, int depth, float* sums) {
+    const int share = task_.columns / kColumnStreams;
+    for (int column = 0; column < share; ++column) {
+      DotColumns<kColumnStreams>(from, depth, column, share, sums);
+    }
+    for (int column = share * kColumnStreams; column < task_.columns;
+         ++column) {
+      DotColumns<1>(from, depth, column, 0, sums);
+    }
+  }
+
+  template <int kStreams>
+  JAX_MOE_INLINE void DotColumns(const Element* from, int depth, int first,
+                                 int spacing, float* sums) {
+    from += first * weights_.stride;
+    const int64_t stream_stride = spacing * weights_.stride;
+    const uint32_t* packed = packed_;
+    Floats dots[kStreams][kRows] = {};
+    ForEachStep<kStepDepth<Format>>(
+        depth, [&](int k, auto left) JAX_MOE_INLINE_LAMBDA {
+          JAX_MOE_UNROLL
+          for (int word = 0; word < kStepWords; word += Isa::kLanes) {
+            const int at = word * Format::kDepth;
+            JAX_MOE_UNROLL
+            for (int stream = 0; stream < kStreams; ++stream) {
+              const Element* source = from + stream * stream_stride + k + at;
+              if (word == 0) PrefetchToL2(source, kAheadBytes);
+              const Words weights = Format::AlongDepth(source, left - at);
+              JAX_MOE_UNROLL
+              for (int row = 0; row < kRows; ++row) {
+                const Words values = LoadBits<Isa, Words>(
+                    packed + row * kStepWords + word, Plenty{});
+                dots[stream][row] =
+                    Format::MulAdd(dots[stream][row], values, weights);
+              }
+            }
+          }
+          packed += kRows * kStepWords;
+        });
+    JAX_MOE_UNROLL
+    for (int stream = 0; stream < kStreams; ++stream) {
+      const unsigned column = first + stream * spacing;
+      const unsigned lane = column % kPanelColumns;
+      float* to = sums + (column - lane) * column_sums_ + lane;
+      JAX_MOE_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        to[row * kPanelColumns] += Isa::AddLanes(dots[stream][row]);
+      }
+    }
+  }
+
+  // Weights are [k, n]: a stream is a range of k, and each word of it adds a
+  // multiple of its weights to each row's sums.
+  void StreamDepth(const Element* from, int depth, float* sums) {
+    const int word_bytes = task_.columns * Format::kDepth * sizeof(Element);
+    const int64_t ahead = CeilDiv(kDepthAheadBytes, word_bytes) *
+                          Format::kDepth * weights_.stride * sizeof(Element);
+    const int share = depth / Format::kDepth / kDepthStreams;
+    for (int word = 0; word < share; ++word) {
+      AddWords<kDepthStreams>(from, word, share, Plenty{}, ahead, sums);
+    }
+    for (int word = share * kDepthStreams; word * Format::kDepth < depth;
+         ++word) {
+      AddWords<1>(from, word, 0, depth - word * Format::kDepth, ahead, sums);
+    }
+  }
+
+  template <int kStreams, typename Depth>
+  JAX_MOE_INLINE void AddWords(const Element* from, int first, int spacing,
+                               Depth depth, int64_t ahead, float* sums) {
+    const int64_t stride = weights_.stride;
+    const int column_sums = column_sums_;
+    const Element* sources[kStreams];
+    Words values[kStreams][kRows];
+    JAX_MOE_UNROLL
+    for (int stream = 0; stream < kStreams; ++stream) {
+      const unsigned word = first + stream * spacing, lane = word % kStepWords;
+      sources[stream] = from + word * Format::kDepth * stride;
+      JAX_MOE_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        values[stream][row] =
+            Words{} + packed_[(word - lane) * kRows + row * kStepWords + lane];
+      }
+    }
+    ForEachStep<kPanelColumns>(
+        task_.columns, [&](int column, auto left) JAX_MOE_INLINE_LAMBDA {
+          JAX_MOE_UNROLL
+          for (int at = 0; at < kPanelColumns; at += Isa::kLanes) {
+            if (!(left > at)) break;
+            Floats added[kRows] = {};
+            JAX_MOE_UNROLL
+            for (int stream = 0; stream < kStreams; ++stream) {
+              const Element* source = sources[stream] + column + at;
+              for (int k = 0; k < Format::kDepth; ++k) {
+                if (at % kLineElements == 0) {
+                  PrefetchToL2(source, ahead + k * stride * sizeof(Element));
+                }
+              }
+              const Words weights =
+                  Format::AlongColumns(source, stride, left - at, depth);
+              JAX_MOE_UNROLL
+              for (int row = 0; row < kRows; ++row) {
+                added[row] =
+                    Format::MulAdd(added[row], values[stream][row], weights);
+              }
+            }
+            JAX_MOE_UNROLL
+            for (int row = 0; row < kRows; ++row) {
+              float* to =
+                  sums + column * column_sums + row * kPanelColumns + at;
+              Store<Isa>(to, Load<Isa>(to) + added[row]);
+            }
+          }
+        });
+  }
+
+  const Task& task_;
+  const Weights& weights_;
+  uint32_t* const packed_;
+  float* const sums_;      // [panel][matrix][row][kPanelColumns]
+  const int column_sums_;  // Sums for each column.
+};
+
+}  // namespace jax_moe::cpu
+
+#endif  // JAX_MOE_CPU_KERNEL_STREAM_GEMM_H_

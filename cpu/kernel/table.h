@@ -1,0 +1,62 @@
+// Instantiates the kernel source for one instruction set.
+
+#ifndef JAX_MOE_CPU_KERNEL_TABLE_H_
+#define JAX_MOE_CPU_KERNEL_TABLE_H_
+
+#include <type_traits>
+
+#include "cpu/kernel/epilogue.h"
+#include "cpu/kernel/formats.h"
+#include "cpu/kernel/multipliers.h"
+#include "cpu/kernel/panel_gemm.h"
+#include "cpu/kernel/row_functions.h"
+#include "cpu/kernel/stream_gemm.h"
+#include "cpu/kernel/vector.h"
+#include "cpu/kernels.h"
+
+namespace jax_moe::cpu {
+
+static constexpr int kStreamRows = 4;
+static constexpr int kTransposedStreamRows = 4;
+
+template <typename Multiplier>
+void MultiplyWith(const Task& task, Workspace& workspace) {
+  if (task.product->m > (task.product->weights.transposed
+                             ? kTransposedStreamRows
+                             : kStreamRows)) {
+    return PanelGemm<Multiplier>(task, workspace).Run();
+  }
+  WithConstant<kMaxStreamRows>(task.rows, [&](auto rows) {
+    StreamGemm<typename Multiplier::Format, rows.value>(task, workspace).Run();
+  });
+}
+
+// An Isa with `Tiles` multiplies bfloat16 on them, and one with `DotPairs` in
+// pairs. Everything else is widened to float32.
+template <typename Isa>
+void Multiply(const Task& task, Workspace& workspace) {
+  WithType(task.product->rows.dtype, [&]<typename T>(T) {
+    constexpr bool kIsBF16 = std::is_same_v<T, BF16>;
+    if constexpr (kIsBF16 && requires { typename Isa::Tiles; }) {
+      MultiplyWith<TileMultiplier<Isa>>(task, workspace);
+    } else if constexpr (kIsBF16 && requires { &Isa::DotPairs; }) {
+      MultiplyWith<VectorMultiplier<Pairs<Isa>>>(task, workspace);
+    } else {
+      MultiplyWith<VectorMultiplier<Widened<Isa, T>>>(task, workspace);
+    }
+  });
+  if (task.product->epilogue.bypass_cache) Isa::Fence();
+}
+
+template <typename Isa>
+inline constexpr Kernels kKernelsFor = {.multiply = Multiply<Isa>,
+                                        .finish_parts = FinishParts<Isa>,
+                                        .add_rows = RowFunctions<Isa>::AddRows,
+                                        .widen = RowFunctions<Isa>::Widen,
+                                        .softmax_norm = RowFunctions<Isa>::Norm,
+                                        .softmax = RowFunctions<Isa>::Softmax,
+                                        .sum = RowFunctions<Isa>::Sum};
+
+}  // namespace jax_moe::cpu
+
+#endif  // JAX_MOE_CPU_KERNEL_TABLE_H_

@@ -1,0 +1,214 @@
+// Vectors for the kernel source, which is written once over an `Isa` class.
+//
+// Each file of cpu/isa defines its Isa in an unnamed namespace. Everything in
+// cpu/kernel is a template on it or always inlined, and calls no function
+// template of the standard library, so the linker never sees a function that
+// two instruction sets share.
+
+#ifndef JAX_MOE_CPU_KERNEL_VECTOR_H_
+#define JAX_MOE_CPU_KERNEL_VECTOR_H_
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "common/portability.h"
+#include "common/problem.h"
+
+#define JAX_MOE_INLINE_LAMBDA __attribute__((always_inline))
+#define JAX_MOE_UNROLL _Pragma("GCC unroll 32")
+
+namespace jax_moe::cpu {
+
+enum class BF16 : uint16_t {};
+enum class F16 : uint16_t {};
+
+// Calls `body` with a value of the C++ type that holds `dtype`.
+template <typename Body>
+JAX_MOE_INLINE auto WithType(DType dtype, Body body) {
+  if (dtype == DType::kBF16) return body(BF16{});
+  if (dtype == DType::kF16) return body(F16{});
+  return body(float{});
+}
+
+// Calls `body` with `count`, which is in [1, kMax], as a constant.
+template <int kMax, typename Body>
+JAX_MOE_INLINE void WithConstant(int count, Body body) {
+  if constexpr (kMax > 1) {
+    if (count < kMax) return WithConstant<kMax - 1>(count, body);
+  }
+  body(std::integral_constant<int, kMax>{});
+}
+
+template <typename T>
+JAX_MOE_INLINE constexpr T Min(T a, std::type_identity_t<T> b) {
+  return b < a ? b : a;
+}
+
+template <typename T>
+JAX_MOE_INLINE constexpr T Max(T a, std::type_identity_t<T> b) {
+  return a < b ? b : a;
+}
+
+// Loads and stores take the number of elements left in the array, which may be
+// any int, or `Plenty` away from the edges, where they need no mask.
+struct Plenty {
+  JAX_MOE_INLINE Plenty operator-(int) const { return {}; }
+  JAX_MOE_INLINE bool operator>(int) const { return true; }
+};
+
+// Calls body(offset, left) for each `kStep` elements of `size`.
+template <int kStep, typename Index, typename Body>
+JAX_MOE_INLINE void ForEachStep(Index size, Body body) {
+  Index offset = 0;
+  for (; size - offset >= kStep; offset += kStep) body(offset, Plenty{});
+  if (offset < size) body(offset, static_cast<int>(size - offset));
+}
+
+template <typename T, int kWidth>
+struct Vector {
+  typedef T Type __attribute__((vector_size(sizeof(T) * kWidth)));
+};
+
+// An Isa in the compiler's generic vectors. Real instruction sets derive from
+// it and replace what they do better.
+template <int kWidth>
+struct GenericIsa {
+  static constexpr int kLanes = kWidth;
+  using Floats = typename Vector<float, kWidth>::Type;
+  using Words = typename Vector<uint32_t, kWidth>::Type;
+  using Halves = typename Vector<uint16_t, kWidth>::Type;
+
+  // Rows of the register kernel, which keeps two vectors of sums for each.
+  // With its operands that fills 16 registers.
+  static constexpr int kRegisterRows = 6;
+
+  // Reads or writes the first `bytes` of a vector; the rest is read as zero.
+  template <typename V>
+  static JAX_MOE_INLINE V LoadPart(const void* from, int bytes) {
+    V value = {};
+    memcpy(&value, from, bytes);
+    return value;
+  }
+
+  template <typename V>
+  static JAX_MOE_INLINE void StorePart(void* to, V value, int bytes) {
+    memcpy(to, &value, bytes);
+  }
+
+  // `to` is aligned to the vector. Other threads see the value after a Fence.
+  template <typename V>
+  static JAX_MOE_INLINE void StoreUncached(void* to, V value) {
+    memcpy(to, &value, sizeof value);
+  }
+
+  static JAX_MOE_INLINE void Fence() {}
+
+  static JAX_MOE_INLINE Words Extend(Halves halves) {
+    return __builtin_convertvector(halves, Words);
+  }
+
+  static JAX_MOE_INLINE Halves ToBF16(Floats values) {
+    return __builtin_convertvector(RoundToBF16(values), Halves);
+  }
+
+  static JAX_MOE_INLINE Floats FromF16(Halves halves) {
+    const Words bits = Extend(halves), magnitude = bits & 0x7fff;
+    const Words normal = (magnitude << 13) + (112 << 23);
+    // With the exponent of 0.5, a float's last bit is worth a half's least.
+    const Words small = Words(Floats(magnitude | 126 << 23) - 0.5f);
+    const Words result = magnitude < 0x400    ? small
+                         : magnitude < 0x7c00 ? normal
+                                              : normal | 0xff << 23;
+    return Floats(result | (bits & 0x8000) << 16);
+  }
+
+  static JAX_MOE_INLINE Halves ToF16(Floats values) {
+    const Words magnitude = Words(values) & 0x7fffffff;
+    const Words normal =
+        (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    const Words small = Words(Floats(magnitude) + 0.5f) - (126 << 23);
+    const Words result = magnitude < 113 << 23     ? small
+                         : magnitude < 143 << 23   ? normal
+                         : magnitude <= 0xff << 23 ? Words{} + 0x7c00
+                                                   : Words{} + 0x7e00;
+    return __builtin_convertvector(result | (Words(values) >> 16 & 0x8000),
+                                   Halves);
+  }
+
+  static JAX_MOE_INLINE void Transpose(Words (&rows)[kLanes]) {
+    uint32_t words[kLanes][kLanes];
+    memcpy(words, rows, sizeof words);
+    for (int i = 0; i < kLanes; ++i) {
+      for (int j = 0; j < kLanes; ++j) rows[i][j] = words[j][i];
+    }
+  }
+
+  static JAX_MOE_INLINE float AddLanes(Floats values) {
+    float sum = 0;
+    for (int lane = 0; lane < kLanes; ++lane) sum += values[lane];
+    return sum;
+  }
+
+ protected:
+  // To nearest even, in the low half of each word.
+  static JAX_MOE_INLINE Words RoundToBF16(Floats values) {
+    const Words bits = Words(values);
+    const Words rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return (values == values ? rounded : bits | 1 << 22) >> 16;
+  }
+};
+
+template <typename Isa, typename V, typename T, typename Left>
+JAX_MOE_INLINE V LoadBits(const T* from, [[maybe_unused]] Left left) {
+  if constexpr (std::is_same_v<Left, Plenty>) {
+    V value;
+    memcpy(&value, from, sizeof value);
+    return value;
+  } else {
+    const int count = Min(Max(left, 0), sizeof(V) / sizeof(T));
+    return Isa::template LoadPart<V>(from, count * sizeof(T));
+  }
+}
+
+template <typename Isa, typename V, typename T, typename Left = Plenty>
+JAX_MOE_INLINE void StoreBits(T* to, V value, [[maybe_unused]] Left left = {}) {
+  if constexpr (std::is_same_v<Left, Plenty>) {
+    memcpy(to, &value, sizeof value);
+  } else {
+    const int count = Min(Max(left, 0), sizeof(V) / sizeof(T));
+    Isa::StorePart(to, value, count * sizeof(T));
+  }
+}
+
+template <typename Isa, typename T, typename Left = Plenty>
+JAX_MOE_INLINE typename Isa::Floats Load(const T* from, Left left = {}) {
+  using Floats = typename Isa::Floats;
+  if constexpr (std::is_same_v<T, float>) {
+    return LoadBits<Isa, Floats>(from, left);
+  } else {
+    const auto halves = LoadBits<Isa, typename Isa::Halves>(from, left);
+    if constexpr (std::is_same_v<T, F16>) return Isa::FromF16(halves);
+    return Floats(Isa::Extend(halves) << 16);
+  }
+}
+
+template <typename Isa, typename T>
+JAX_MOE_INLINE auto Narrow(typename Isa::Floats values) {
+  if constexpr (std::is_same_v<T, float>) {
+    return values;
+  } else if constexpr (std::is_same_v<T, F16>) {
+    return Isa::ToF16(values);
+  } else {
+    return Isa::ToBF16(values);
+  }
+}
+
+template <typename Isa, typename T, typename Left = Plenty>
+JAX_MOE_INLINE void Store(T* to, typename Isa::Floats values, Left left = {}) {
+  StoreBits<Isa>(to, Narrow<Isa, T>(values), left);
+}
+
+}  // namespace jax_moe::cpu
+
+#endif  // JAX_MOE_CPU_KERNEL_VECTOR_H_

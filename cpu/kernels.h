@@ -1,0 +1,46 @@
+// The functions that are compiled once per instruction set. Everything else in
+// the backend is compiled for the baseline and reaches them through this table.
+
+#ifndef JAX_MOE_CPU_KERNELS_H_
+#define JAX_MOE_CPU_KERNELS_H_
+
+#include <cstdint>
+
+#include "common/problem.h"
+#include "common/routing.h"
+#include "cpu/product.h"
+#include "cpu/workspace.h"
+
+namespace jax_moe::cpu {
+
+struct Kernels {
+  void (*multiply)(const Task& task, Workspace& workspace);
+
+  // Adds up `parts` partial sums that lie `stride` floats apart, starting at
+  // `task.partial`, and runs the epilogue on them.
+  void (*finish_parts)(const Task& task, int parts, int64_t stride);
+
+  // out = the sum of the first `count` of `rows`, in their order.
+  void (*add_rows)(const Rows<const void>& rows, int count, int columns,
+                   void* out);
+
+  // Functions of one row of `size` values.
+  void (*widen)(const void* row, DType dtype, int64_t size, float* out);
+  SoftmaxNorm (*softmax_norm)(const void* row, DType dtype, int64_t size);
+  void (*softmax)(const void* row, DType dtype, int64_t size, SoftmaxNorm norm,
+                  void* out);
+  float (*sum)(const void* row, DType dtype, int64_t size, bool squared);
+};
+
+extern const Kernels kPortableKernels;
+extern const Kernels kAmxModelKernels;
+#ifdef __x86_64__
+extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512Kernels;
+extern const Kernels kAvx512Bf16Kernels;
+extern const Kernels kAmxKernels;
+#endif
+
+}  // namespace jax_moe::cpu
+
+#endif  // JAX_MOE_CPU_KERNELS_H_

@@ -1,0 +1,102 @@
+// The unit of work of the CPU's one GEMM core: a matrix product with a row
+// source, a weight source and an epilogue. Strides are in elements.
+
+#ifndef JAX_MOE_CPU_PRODUCT_H_
+#define JAX_MOE_CPU_PRODUCT_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "common/portability.h"
+#include "common/problem.h"
+
+namespace jax_moe::cpu {
+
+template <typename Void>
+JAX_MOE_INLINE Void* Advance(Void* data, DType dtype, int64_t elements) {
+  using Byte =
+      std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
+  return static_cast<Byte*>(data) + elements * SizeOf(dtype);
+}
+
+// Consecutive rows of an array, or with `index` the rows that it lists.
+template <typename Void>
+struct Rows {
+  Void* data;
+  DType dtype;
+  int64_t stride;
+  const int32_t* index = nullptr;
+
+  JAX_MOE_INLINE int64_t Offset(int64_t row, int64_t column) const {
+    return (index ? index[row] : row) * stride + column;
+  }
+
+  JAX_MOE_INLINE Void* At(int64_t row, int64_t column) const {
+    return Advance(data, dtype, Offset(row, column));
+  }
+};
+
+// One matrix, or a gate and an up matrix that multiply the same rows. They have
+// the rows' dtype and are [k, n], or [n, k] when transposed.
+struct Weights {
+  const void* data[2];
+  int64_t stride;
+  bool transposed;
+
+  JAX_MOE_INLINE int matrices() const { return data[1] ? 2 : 1; }
+
+  JAX_MOE_INLINE int64_t Offset(int64_t k, int64_t column) const {
+    return transposed ? column * stride + k : k * stride + column;
+  }
+};
+
+// out = scale_after * activation(scale_before * sums + bias), where a null
+// member skips its step. Scales have one value a row.
+struct Epilogue {
+  Rows<void> out;
+  const float* scale_before = nullptr;
+  Bias bias[2] = {};
+  const Activation* activation = nullptr;  // Needed with two matrices.
+  const float* scale_after = nullptr;
+  bool bypass_cache = false;  // For results too large to stay in a cache.
+};
+
+// [m, k] times [k, n].
+struct Product {
+  int64_t m;
+  int n;
+  int k;
+  Rows<const void> rows;
+  Weights weights;
+  Epilogue epilogue;
+  int after = -1;  // An earlier product of the group that writes `rows`.
+};
+
+// The kernels work on panels of this many columns: two AMX tiles, and one cache
+// line of 16-bit weights or results.
+inline constexpr int kPanelColumns = 32;
+
+// Limits of a task, which size a thread's workspace. Sums are counted on whole
+// panels and with rows rounded up to kRowMultiple.
+inline constexpr int kRowMultiple = 16;
+inline constexpr int kMaxTaskRows = 1024;
+inline constexpr int kMaxTaskSums = 1 << 19;
+
+// One thread's piece of a product.
+struct Task {
+  const Product* product;
+  int64_t first_row;
+  int rows;
+  int first_column;
+  int columns;
+  int first_k;
+  int depth;
+  // Where a task that covers only part of k leaves its sums, as
+  // [panel][matrix][row][kPanelColumns]. Null when it runs the epilogue.
+  float* partial;
+};
+
+}  // namespace jax_moe::cpu
+
+#endif  // JAX_MOE_CPU_PRODUCT_H_
