@@ -60,7 +60,7 @@ def static_float(name: str, value: object) -> float:
 
 
 def check_array(name: str, value: object) -> None:
-    if not isinstance(value, Array):
+    if not isinstance(value, Array | np.ndarray | np.generic):
         raise TypeError(f"{name} must be an array; got {type(value).__name__}")
 
 
