@@ -14,7 +14,10 @@
 
 namespace {
 
-using Line = uint32_t __attribute__((vector_size(64)));
+// Reading one word brings in the whole cache line, whatever the vector width.
+struct alignas(64) Line {
+  uint64_t word;
+};
 
 // The best over several counts of read streams a thread, on huge pages.
 double ReadBytesPerSecond() {
@@ -26,7 +29,7 @@ double ReadBytesPerSecond() {
   const int threads = omp_get_max_threads();
   const size_t share = kBytes / sizeof(Line) / threads;
 #pragma omp parallel
-  std::fill_n(data + share * omp_get_thread_num(), share, Line{} + 1);
+  std::fill_n(data + share * omp_get_thread_num(), share, Line{1});
 
   double best = 0;
   for (int streams : {1, 4, 16}) {
@@ -37,15 +40,15 @@ double ReadBytesPerSecond() {
 #pragma omp parallel
       {
         const Line* mine = data + share * omp_get_thread_num();
-        Line sum = {};
+        uint64_t sum = 0;
         for (size_t at = 0; at < length; ++at) {
           for (int stream = 0; stream < streams; ++stream) {
             const Line* line = mine + stream * length + at;
             _mm_prefetch(line + kPrefetchLines, _MM_HINT_T1);
-            sum += *line;
+            sum += line->word;
           }
         }
-        asm volatile("" : : "m"(sum));  // Keeps the loads.
+        asm volatile("" : : "r"(sum));  // Keeps the loads.
       }
       const double bytes = sizeof(Line) * length * streams * threads;
       best = std::max(best, bytes / (omp_get_wtime() - start));
