@@ -1,0 +1,196 @@
+"""The Flax NNX block, and the example model built on it."""
+
+import dataclasses
+import json
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from absl.testing import parameterized
+from scipy import special
+
+import oracle
+from harness import BEST, BF16, CPU, F32, assert_rows_close, normal, on
+from oracle import f64
+
+nnx = pytest.importorskip("flax.nnx", exc_type=ModuleNotFoundError)
+
+from safetensors.numpy import save_file  # noqa: E402
+
+import granite  # noqa: E402
+from jax_moe import Experts  # noqa: E402
+from jax_moe.nnx import MoE  # noqa: E402
+
+DEEPSEEK = {"score": "sigmoid", "scale": 2.5, "num_groups": 4, "top_groups": 2}
+BLOCKS = {
+    "plain": ({"param_dtype": BF16}, {}),
+    "deepseek": ({"selection_bias": True, "shared_size": 24, "transposed": True}, DEEPSEEK),
+    "qwen2": ({"shared_size": 24, "shared_gate": True, "dtype": BF16}, {"renormalize": False}),
+    "ungated": ({"gated": False, "activation": "relu2", "use_bias": True}, {}),
+    "llama4": ({"weight_on_input": True, "use_bias": True, "router_bias": True}, {}),
+}
+
+
+def random_block(**options):
+    """Filled from NumPy, so that biases are not zero and nothing is compiled for it."""
+    rng = np.random.default_rng(0)
+    shapes = nnx.eval_shape(lambda: MoE(32, 16, 8, 2, rngs=nnx.Rngs(0), **options))
+    return jax.tree.map(lambda a: normal(rng, a.shape, a.dtype, 0.2), shapes)
+
+
+def experts_of(params):
+    arrays = {name: p.get_value() for name, p in vars(params).items() if isinstance(p, nnx.Param)}
+    return Experts(**arrays, activation=params.activation, transposed=params.transposed)
+
+
+def expected_block(block, x, routing):
+    def linear(layer):
+        return f64(x) @ f64(layer.kernel[...]) + (0 if layer.bias is None else f64(layer.bias[...]))
+
+    bias = None if block.selection_bias is None else block.selection_bias[...]
+    ids, weights, _ = oracle.route(linear(block.router), 2, bias=bias, **routing)
+    y = oracle.moe(
+        x, experts_of(block.experts), ids, weights, weight_on_input=block.weight_on_input
+    )
+    if block.shared_expert is None:
+        return y
+    gate = special.expit(linear(block.shared_gate)) if block.shared_gate else np.ones((len(x), 1))
+    shared = oracle.moe(x, experts_of(block.shared_expert), np.zeros((len(x), 1), int), gate)
+    return oracle.Expected(y.values + shared.values, np.hypot(y.scale, shared.scale))
+
+
+class BlockTest(parameterized.TestCase):
+    @on(BEST, BLOCKS)
+    def test_matches_the_oracle(self, kernel, case):
+        options, routing = case
+        block = random_block(**options, **routing)
+        x, mask = normal(np.random.default_rng(1), (10, 32), F32), np.arange(10) % 3 > 0
+        with jax.default_matmul_precision("highest"):
+            y = kernel.run(lambda block, x, mask: block(x, mask=mask), block, x, mask)
+        self.assertEqual(y.dtype, options.get("dtype", options.get("param_dtype", F32)))
+        values, scale = expected_block(block, x, routing)
+        expected = oracle.Expected(values * mask[:, None], scale * mask)
+        assert_rows_close(y, expected, kernel.tolerance(y.dtype, full_precision=True))
+
+    @on(CPU[:1])
+    def test_initializes_splits_and_merges(self, kernel):
+        block = MoE(64, 16, 8, 2, transposed=True, rngs=nnx.Rngs(0))
+        gate_up = np.asarray(block.experts.gate_up[...])
+        self.assertEqual(gate_up.shape, (8, 32, 64))
+        self.assertAlmostEqual(gate_up.std(), 64**-0.5, delta=0.01)
+        self.assertFalse(np.array_equal(gate_up[0], gate_up[1]))
+        x = normal(np.random.default_rng(0), (6, 64), F32)
+        y = nnx.jit(lambda block, x: block(x))(nnx.merge(*nnx.split(block)), x)
+        assert_rows_close(y, expected_block(block, x, {}), kernel.tolerance(F32))
+
+    def test_errors_name_the_argument(self):
+        with self.assertRaisesRegex(ValueError, "num_groups must divide"):
+            random_block(num_groups=3)
+        with self.assertRaisesRegex(TypeError, "renormalise"):
+            random_block(renormalise=False)
+        with self.assertRaisesRegex(ValueError, "shared_gate needs a shared expert"):
+            random_block(shared_gate=True)
+        with self.assertRaisesRegex(ValueError, r"x must have shape \(3, 32\)"):
+            jax.eval_shape(random_block(), np.zeros((3, 31), F32))
+        with self.assertRaisesRegex(ValueError, r"mask must have shape \(3,\)"):
+            jax.eval_shape(lambda x: random_block()(x, mask=x), np.zeros((3, 32), F32))
+
+
+TINY = granite.Config(
+    vocab_size=50,
+    hidden_size=32,
+    intermediate_size=16,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    num_local_experts=4,
+    num_experts_per_tok=2,
+    attention_multiplier=0.3,
+    embedding_multiplier=2.0,
+    residual_multiplier=0.7,
+    logits_scaling=3.0,
+    rms_norm_eps=1e-6,
+    rope_theta=100.0,
+    eos_token_id=-1,
+)
+LAYER_TENSORS = {
+    "input_layernorm": (32,),
+    "post_attention_layernorm": (32,),
+    "self_attn.q_proj": (32, 32),
+    "self_attn.k_proj": (16, 32),
+    "self_attn.v_proj": (16, 32),
+    "self_attn.o_proj": (32, 32),
+    "block_sparse_moe.router.layer": (4, 32),
+    "block_sparse_moe.input_linear": (4, 32, 32),
+    "block_sparse_moe.output_linear": (4, 32, 16),
+}
+
+
+def write_checkpoint(folder):
+    rng = np.random.default_rng(0)
+    shapes = {f"layers.{i}.{name}": s for i in range(2) for name, s in LAYER_TENSORS.items()}
+    shapes |= {"embed_tokens": (50, 32), "norm": (32,)}
+    tensors = {
+        name: normal(rng, shape, BF16, shape[-1] ** -0.5 if shape[1:] else 1)
+        for name, shape in shapes.items()
+    }
+    save_file({f"model.{k}.weight": v for k, v in tensors.items()}, folder / "model.safetensors")
+    fixed = {"model_type": "granitemoe", "hidden_act": "silu", "attention_bias": False}
+    config = dataclasses.asdict(TINY) | fixed | {"tie_word_embeddings": True}
+    (folder / "config.json").write_text(json.dumps(config))
+    return {name: f64(tensor) for name, tensor in tensors.items()}
+
+
+def expected_logits(tensors, tokens):
+    """Every position's logits, with no cache."""
+
+    def norm(x, scale):
+        return x / np.sqrt((x**2).mean(-1, keepdims=True) + TINY.rms_norm_eps) * scale
+
+    def rotate(heads):
+        angles = np.arange(len(tokens))[:, None, None] * TINY.rope_theta ** -(np.arange(4) / 4)
+        turned = (heads[..., :4] + 1j * heads[..., 4:]) * np.exp(1j * angles)
+        return np.concatenate([turned.real, turned.imag], -1)
+
+    x = tensors["embed_tokens"][tokens] * TINY.embedding_multiplier
+    for i in range(TINY.num_hidden_layers):
+        layer = (tensors[f"layers.{i}.{name}"] for name in LAYER_TENSORS)
+        attention_scale, moe_scale, *qkv, out, router, gate_up, down = layer
+        q, k, v = ((norm(x, attention_scale) @ w.T).reshape(len(x), -1, 8) for w in qkv)
+        scores = np.einsum("thd,shd->hts", rotate(q), rotate(k).repeat(2, 1))
+        scores = np.where(np.tri(len(x)), scores * TINY.attention_multiplier, -np.inf)
+        mixed = np.einsum("hts,shd->thd", special.softmax(scores, -1), v.repeat(2, 1))
+        x = x + TINY.residual_multiplier * mixed.reshape(x.shape) @ out.T
+        h, experts = norm(x, moe_scale), Experts(gate_up=gate_up, down=down, transposed=True)
+        y = oracle.moe(h, experts, *oracle.route(h @ router.T, 2)[:2])
+        x = x + TINY.residual_multiplier * y.values
+    return norm(x, tensors["norm"]) @ tensors["embed_tokens"].T / TINY.logits_scaling
+
+
+class GraniteTest(parameterized.TestCase):
+    def setUp(self):
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.tensors = write_checkpoint(self.folder)
+
+    @on(BEST)
+    def test_logits_through_the_cache(self, kernel):
+        def last_two(model, tokens):
+            first, cache = model(tokens[:-1], 0, model.empty_cache(9))
+            return first, model(tokens[-1:], len(tokens) - 1, cache)[0]
+
+        tokens = np.int32([3, 14, 15, 9, 26, 5])
+        logits = np.stack(kernel.run(last_two, granite.load(self.folder), tokens))
+        expected = oracle.Expected(expected_logits(self.tensors, tokens)[-2:], 0)
+        assert_rows_close(logits, expected, kernel.tolerance(BF16))
+
+    @on(CPU[:1])
+    def test_generates_the_likeliest_tokens_until_the_end(self, _):
+        model, prompt = granite.load(self.folder), [3, 14, 15]
+        generate = granite.Generator(model, len(prompt), max_tokens=5)
+        answer = list(generate(prompt))
+        logits = expected_logits(self.tensors, prompt + answer)[len(prompt) - 1 : -1]
+        np.testing.assert_allclose(logits[range(5), answer], logits.max(1), rtol=0.02)
+        model.config = dataclasses.replace(TINY, eos_token_id=answer[2])
+        self.assertEqual(list(generate(prompt)), answer[: answer.index(answer[2])])
