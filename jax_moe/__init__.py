@@ -6,7 +6,22 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jax_moe._experts import Activation, Experts
+from jax_moe._grouped_gemm import grouped_gemm
+from jax_moe._lora import lora
 from jax_moe._moe import moe
+from jax_moe._ragged_dot import ragged_dot
+from jax_moe._reductions import row_sum, softmax
 from jax_moe._routing import Routing, route
 
-__all__ = ["Activation", "Experts", "Routing", "moe", "route"]
+__all__ = [
+    "Activation",
+    "Experts",
+    "Routing",
+    "grouped_gemm",
+    "lora",
+    "moe",
+    "ragged_dot",
+    "route",
+    "row_sum",
+    "softmax",
+]

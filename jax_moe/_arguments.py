@@ -13,7 +13,8 @@ from jax import Array
 from jax_moe import _native
 
 INT32 = np.iinfo(np.int32)
-# Values of `jax_default_matmul_precision` that keep more mantissa bits than TF32 does.
+_TF32_BITS = 11
+# Names of the precisions that keep more mantissa bits than that.
 _ABOVE_TF32 = frozenset(
     {
         "highest",
@@ -28,8 +29,19 @@ _ABOVE_TF32 = frozenset(
 )
 
 
-def wants_full_precision() -> bool:
-    return jax.default_matmul_precision.value in _ABOVE_TF32
+def wants_full_precision(precision: Any = None) -> bool:
+    """Whether a `jax.lax.PrecisionLike`, or for None the default one, rules out TF32."""
+    if precision is None:
+        return jax.default_matmul_precision.value in _ABOVE_TF32
+    if isinstance(precision, jax.lax.DotAlgorithm):
+        widths = [jnp.finfo(dtype).nmant + 1 for dtype in precision[:2]]
+        return min(widths) > _TF32_BITS or precision.num_primitive_operations > 1
+    if isinstance(precision, tuple):
+        return any(map(wants_full_precision, precision))
+    return (
+        precision == jax.lax.Precision.HIGHEST
+        or getattr(precision, "name", precision) in _ABOVE_TF32
+    )
 
 
 def check_choice(name: str, value: object, choices: Sequence[str]) -> None:

@@ -21,7 +21,7 @@ from jax_moe._experts import (
     check_experts,
     intermediate_size,
 )
-from jax_moe._operands import Held, Tokens
+from jax_moe._operands import Held, Tokens, weights_of
 from jax_moe._primitive import Operation, Results, map_in_turn
 
 
@@ -88,14 +88,16 @@ def _moe(
             arguments.check_shape(name, scalar, (), "a scalar")
     if layer is None:
         experts = jax.tree.map(lambda array: array[None], experts)
-    return apply_experts(Tokens(x, ids, weights), Held(experts, offset, layer), weight_on_input)
+    tokens = Tokens(x, ids, weights.astype(jnp.float32))
+    return apply_experts(_MOE, tokens, Held(experts, offset, layer), weight_on_input)
 
 
-def apply_experts(tokens: Tokens, held: Held, weight_on_input: bool = False) -> Array:
+def apply_experts(
+    operation: Operation, tokens: Tokens, held: Held, weight_on_input: bool = False
+) -> Array:
     """The layer on checked arguments, with tokens of any rank and an output of any width."""
-    rows = tokens._replace(weights=tokens.weights.astype(jnp.float32))
-    (y,) = _MOE(
-        jax.tree.map(arguments.as_rows, rows),
+    (y,) = operation(
+        jax.tree.map(arguments.as_rows, tokens),
         held,
         weight_on_input=weight_on_input,
         full_precision=arguments.wants_full_precision(),
@@ -132,26 +134,27 @@ def _call_kernel(
     biases = (experts.gate_bias, experts.up_bias, experts.down_bias)
     return _native.call(
         "moe",
-        [*results, _native.scratch(scratch_bytes)],
-        [*tokens, experts.down],
+        results,
+        [tokens.x, tokens.ids, weights_of(tokens, held), experts.down],
         [*matrices, *biases, held.offset, held.layer],
+        scratch=scratch_bytes,
         activation=ACTIVATION_KINDS.index(activation.kind),
         alpha=float(activation.alpha),
         limit=float(activation.limit or math.inf),
         up_offset=float(activation.up_offset),
         transposed=bool(experts.transposed),
         **options,
-    )[:1]
+    )
 
 
-def _map_held(call: Callable[..., Results], operands: Any, mapped: Any) -> Results:
+def _map_held(call: Callable[..., Results], size: int, operands: Any, mapped: Any) -> Results:
     """A `vmap` over all the experts' arrays reads each member as a layer: a slice would copy."""
     (tokens, held), (tokens_mapped, held_mapped) = operands, mapped
     if not all(jax.tree.leaves(held_mapped.experts)):
-        return map_in_turn(call, operands, mapped)
-    members, layers = held.experts.down.shape[:2]
+        return map_in_turn(call, size, operands, mapped)
+    layers = held.experts.down.shape[1]
     layer = 0 if held.layer is None else held.layer
-    first = jnp.arange(members, dtype=jnp.int32) * layers
+    first = jnp.arange(size, dtype=jnp.int32) * layers
     held = held._replace(
         experts=jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), held.experts),
         layer=jnp.where((layer >= 0) & (layer < layers), first + layer, -1),
@@ -159,7 +162,11 @@ def _map_held(call: Callable[..., Results], operands: Any, mapped: Any) -> Resul
     held_mapped = held_mapped._replace(
         experts=jax.tree.map(lambda _: False, held.experts), layer=True
     )
-    return map_in_turn(call, (tokens, held), (tokens_mapped, held_mapped))
+    return map_in_turn(call, size, (tokens, held), (tokens_mapped, held_mapped))
 
 
-_MOE = Operation("moe", _results, _call_kernel, _reference.moe, _map_held)
+def layer_operation(name: str) -> Operation:
+    return Operation(name, _results, _call_kernel, _reference.moe, _map_held)
+
+
+_MOE = layer_operation("moe")

@@ -42,20 +42,23 @@ def module_for(platform: str) -> ModuleType:
     return MODULES[platform]
 
 
-def scratch(size: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((size,), jnp.uint8)
-
-
 def call(
     name: str,
     results: Sequence[jax.ShapeDtypeStruct],
     operands: Sequence[Array],
     optional: Sequence[Array | None] = (),
+    *,
+    scratch: int | None = None,
     **attributes: bool | int | float,
 ) -> Sequence[Array]:
-    """Calls a handler. Bit i of the attribute `present` says whether `optional[i]` is passed."""
+    """Calls a handler, with `scratch` bytes as an extra result that is dropped.
+
+    Bit i of the attribute `present` says whether `optional[i]` is passed.
+    """
     if optional:
         attributes["present"] = sum((a is not None) << i for i, a in enumerate(optional))
     typed: dict[str, Any] = {k: _ATTRIBUTE_TYPES[type(v)](v) for k, v in attributes.items()}
     present = [a for a in optional if a is not None]
-    return jax.ffi.ffi_call(f"jax_moe_{name}", results)(*operands, *present, **typed)
+    extra = [] if scratch is None else [jax.ShapeDtypeStruct((scratch,), jnp.uint8)]
+    handler = jax.ffi.ffi_call(f"jax_moe_{name}", [*results, *extra])
+    return handler(*operands, *present, **typed)[: len(results)]

@@ -84,7 +84,7 @@ class Operation:
         rows_mapped, shared_mapped = tree.unflatten(axis is not None for axis in axes)
         call: Callable[..., Results] = functools.partial(self.__call__, **options)
         if any(jax.tree.leaves(shared_mapped)):
-            results = self._map_shared(call, (rows, shared), (rows_mapped, shared_mapped))
+            results = self._map_shared(call, size, (rows, shared), (rows_mapped, shared_mapped))
         else:
             rows = jax.tree.map(
                 lambda a, mapped: a if mapped else jax.lax.broadcast(a, (size,)), rows, rows_mapped
@@ -101,7 +101,7 @@ class Operation:
         )
 
 
-def map_in_turn(call: Callable[..., Results], arguments: Any, mapped: Any) -> Results:
+def map_in_turn(call: Callable[..., Results], _size: int, arguments: Any, mapped: Any) -> Results:
     """One call for each index along the leading axis of the arguments marked in `mapped`."""
     leaves, tree = jax.tree.flatten(arguments)
     stacks = {i: leaves[i] for i, flag in enumerate(jax.tree.leaves(mapped)) if flag}

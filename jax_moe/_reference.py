@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_moe._experts import Activation, activation_of
-from jax_moe._operands import Held, RoutingRule, Tokens
+from jax_moe._operands import Held, Pairs, ProductOptions, Ragged, RoutingRule, Tokens, weights_of
 
 _INT32 = jnp.iinfo(jnp.int32)
 _SCORES: dict[str, Callable[[Array], Array]] = {
@@ -62,6 +62,30 @@ def route(logits: Array, bias: Array | None, *, rule: RoutingRule) -> list[Array
     return [ids, weights * rule.scale]
 
 
+def _owners(ids: Array, offset: Array | None, count: int) -> Array:
+    """The matrix that each id names among the `count` from `offset` on; `count` for none."""
+    # A difference that wraps is negative, so it is not held, as it should not be.
+    local = ids if offset is None else ids - offset
+    return jnp.where((ids >= 0) & (local >= 0) & (local < count), local, count)
+
+
+def row_owners(rows: int, count: int, sizes: Array, offset: Array | None) -> Array:
+    """`_owners` of the rows of a ragged array."""
+    # Each partial sum stops at the last row, so that none overflows.
+    ends = lax.associative_scan(lambda a, b: a + jnp.minimum(b, rows - a), jnp.clip(sizes, 0, rows))
+    groups = jnp.searchsorted(ends, jnp.arange(rows, dtype=jnp.int32), side="right")
+    return _owners(jnp.where(groups < len(sizes), groups, -1), offset, count)
+
+
+def sort_by_owner(owners: Array, count: int) -> tuple[Array, Array]:
+    """The order that sorts `owners`, and the size of each group below `count`."""
+    return jnp.argsort(owners), jnp.bincount(owners, length=count).astype(jnp.int32)
+
+
+def _precision(full: bool) -> lax.Precision:
+    return lax.Precision.HIGHEST if full else lax.Precision.DEFAULT
+
+
 def _grouped_dot(
     rows: Array, matrices: Array, sizes: Array, transposed: bool, full_precision: bool
 ) -> Array:
@@ -69,7 +93,7 @@ def _grouped_dot(
         rows,
         matrices.mT if transposed else matrices,
         sizes,
-        precision=lax.Precision.HIGHEST if full_precision else lax.Precision.DEFAULT,
+        precision=_precision(full_precision),
         preferred_element_type=jnp.float32,
     )
 
@@ -83,23 +107,20 @@ def _activate(activation: Activation, gate: Array | None, up: Array) -> Array:
 
 
 def moe(tokens: Tokens, held: Held, *, weight_on_input: bool, full_precision: bool) -> list[Array]:
-    x, ids, weights = tokens
+    x, ids, weights = tokens.x, tokens.ids, weights_of(tokens, held)
     layers, count = held.experts.down.shape[:2]
     layer = 0 if held.layer is None else held.layer
     experts = jax.tree.map(lambda stack: stack[layer], held.experts)
 
-    # A difference that wraps is negative, so it counts as not held, as it should.
-    local = ids if held.offset is None else ids - held.offset
-    is_held = (ids >= 0) & (local >= 0) & (local < count) & (layer >= 0) & (layer < layers)
-    owners = jnp.where(is_held, local, count).ravel()
-    order = jnp.argsort(owners)
-    sizes = jnp.bincount(owners, length=count).astype(jnp.int32)
+    owners = _owners(jnp.where((layer >= 0) & (layer < layers), ids, -1), held.offset, count)
+    weights = weights[owners] if weights.ndim == 1 else jnp.broadcast_to(weights, ids.shape)
+    order, sizes = sort_by_owner(owners.ravel(), count)
     dot = functools.partial(
         _grouped_dot, sizes=sizes, transposed=experts.transposed, full_precision=full_precision
     )
 
     def biased(values: Array, bias: Array | None) -> Array:
-        return values if bias is None else values + bias[owners[order]].astype(jnp.float32)
+        return values if bias is None else values + bias[owners.ravel()[order]].astype(jnp.float32)
 
     rows, row_weights = x[order // ids.shape[1]], weights.ravel()[order, None]
     input_scale, output_scale = (row_weights, 1.0) if weight_on_input else (1.0, row_weights)
@@ -113,4 +134,29 @@ def moe(tokens: Tokens, held: Held, *, weight_on_input: bool, full_precision: bo
     hidden = _activate(activation_of(experts), gate, biased(up * input_scale, experts.up_bias))
     outputs = biased(dot(hidden.astype(x.dtype), experts.down), experts.down_bias) * output_scale
     slots = outputs[jnp.argsort(order)].reshape(*ids.shape, -1)
-    return [jnp.where(is_held[..., None], slots, 0).sum(1).astype(x.dtype)]
+    return [jnp.where((owners < count)[..., None], slots, 0).sum(1).astype(x.dtype)]
+
+
+def ragged_dot(_: None, ragged: Ragged, *, options: ProductOptions) -> list[Array]:
+    lhs, rhs, sizes, offset = ragged
+    owners = row_owners(len(lhs), len(rhs), sizes, offset)
+    is_held = owners < len(rhs)
+    first = jnp.argmax(is_held)  # The held rows are one run.
+    sizes = jnp.bincount(owners, length=len(rhs)).astype(jnp.int32)
+    rows = jnp.roll(lhs, -first, axis=0)
+    y = _grouped_dot(rows, rhs, sizes, options.transposed, options.full_precision)
+    return [jnp.where(is_held[:, None], jnp.roll(y, first, axis=0), 0).astype(options.out_dtype)]
+
+
+def grouped_gemm(_: None, pairs: Pairs, *, options: ProductOptions) -> list[Array]:
+    dot = functools.partial(
+        lax.dot, precision=_precision(options.full_precision), preferred_element_type=jnp.float32
+    )
+    return [dot(a, b.T if options.transposed else b).astype(options.out_dtype) for a, b in pairs]
+
+
+def reduce_rows(x: Array, _: None, *, reduction: str) -> list[Array]:
+    values = x.astype(jnp.float32)
+    if reduction == "softmax":
+        return [jax.nn.softmax(values).astype(x.dtype)]
+    return [(values if reduction == "sum" else jnp.square(values)).sum(1)]
