@@ -117,6 +117,59 @@ class ErrorsTest(parameterized.TestCase):
         with self.assertRaisesRegex((TypeError, ValueError), message):
             Activation(**arguments)
 
+    @parameterized.parameters(
+        ({"lhs": array(2, 9, 16)}, r"lhs must have shape \[M, K\]; got \(2, 9, 16\)"),
+        ({"rhs": array(16, 8)}, r"rhs must have shape \[G, K, N\]"),
+        ({"rhs": array(4, 15, 8)}, r"rhs must have shape \(4, 16, 8\).*K from lhs"),
+        ({"transposed": True}, r"rhs must have shape \(4, 16, 16\).*transposed=True"),
+        ({"lhs": array(9, 16, dtype="float8_e5m2")}, "lhs and rhs must be bfloat16.*float8_e5m2"),
+        ({"group_sizes": array(5, dtype=np.int32)}, r"group_sizes must have shape \(4,\)"),
+        ({"group_sizes": array(4)}, "group_sizes must have an integer dtype"),
+        ({"group_offset": array(2, dtype=np.int32)}, r"group_offset must have shape \(\) or"),
+        ({"preferred_element_type": np.int32}, "preferred_element_type must be a floating"),
+        ({"precision": "exact"}, "Precision argument must be"),
+        ({"lhs": array(1 << 31, 16)}, "lhs may have at most 2147483647 rows"),
+    )
+    def test_ragged_dot(self, changes, message):
+        sizes = array(4, dtype=np.int32)
+        good = {"lhs": array(9, 16), "rhs": array(4, 16, 8), "group_sizes": sizes}
+        with self.assertRaisesRegex((TypeError, ValueError), message):
+            trace(jax_moe.ragged_dot, good | changes)
+
+    @parameterized.parameters(
+        ([array(5, 2)], "equally long; got 2 and 1, so product 1 lacks an operand"),
+        (array(2, 5, 2), "rhs_list must be a list or tuple"),
+        ([array(5, 2), array(7)], r"rhs_list\[1\] must have shape \[K, N\]"),
+        ([array(5, 2), array(6, 3)], r"rhs_list\[1\] must have shape \(7, 3\)"),
+        ([array(5, 2), array(7, 3, dtype=F16)], r"rhs_list\[1\] must have the dtype of lhs_list"),
+    )
+    def test_grouped_gemm(self, rhs_list, message):
+        operands = {"lhs_list": [array(3, 5), array(4, 7)], "rhs_list": rhs_list}
+        with self.assertRaisesRegex((TypeError, ValueError), message):
+            trace(jax_moe.grouped_gemm, operands)
+
+    @parameterized.parameters(
+        ({"a": array(3, 16, 4, dtype=F32)}, "a must have the dtype of x"),
+        ({"a": array(16, 4)}, r"a must have shape \[L, H, R\]"),
+        ({"a": array(3, 15, 4)}, r"a must have shape \(3, 16, 4\)"),
+        ({"b": array(3, 5, 8)}, r"b must have shape \(3, 4, 8\)"),
+        ({"a": array(16385, 16, 4)}, "a may have at most 16384 adapters"),
+        ({"adapter_ids": array(5, 1, dtype=np.int32)}, r"adapter_ids must have shape \(5,\)"),
+        ({"scale": array(5)}, r"scale must have shape \(3,\)"),
+    )
+    def test_lora(self, changes, message):
+        ids = array(5, dtype=np.int32)
+        good = {"x": array(5, 16), "a": array(3, 16, 4), "b": array(3, 4, 8), "adapter_ids": ids}
+        with self.assertRaisesRegex((TypeError, ValueError), message):
+            trace(jax_moe.lora, good | changes)
+
+    @parameterized.parameters((jax_moe.softmax,), (jax_moe.row_sum,))
+    def test_reductions(self, function):
+        with self.assertRaisesRegex(TypeError, "x must be bfloat16, float16 or float32; got int32"):
+            trace(function, {"x": array(3, dtype=np.int32)})
+        with self.assertRaisesRegex(ValueError, r"x must have shape \[..., N\]; got \(\)"):
+            trace(function, {"x": array()})
+
     def test_grad(self):
         def total(x, **others):
             return jax.grad(lambda x: jax_moe.moe(x, **others).sum())(x)

@@ -91,6 +91,10 @@ def on(kernels, cases=None):
     return decorate
 
 
+def custom_calls(compiled):
+    return compiled.as_text().count('custom_call_target="jax_moe_')
+
+
 def normal(rng, shape, dtype, scale=1.0):
     return (rng.standard_normal(shape, np.float32) * np.float32(scale)).astype(dtype)
 

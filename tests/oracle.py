@@ -13,6 +13,10 @@ class Expected(NamedTuple):
     scale: np.ndarray
 
 
+def stack(results):
+    return Expected(*map(np.stack, zip(*results, strict=True)))
+
+
 def f64(array):
     return np.asarray(array).astype(np.float64)
 
@@ -106,3 +110,31 @@ def moe(x, experts, ids, weights, expert_offset=0, layer=None, weight_on_input=F
         # An activation's error follows its unit-scale inputs even where its value is small.
         np.add.at(energy, tokens, (weight**2 * np.maximum(hidden**2, 0.1)) @ (down**2).sum(1))
     return Expected(y, np.sqrt(energy))
+
+
+def dot(lhs, rhs, transposed=False):
+    lhs, rhs = f64(lhs), f64(rhs).T if transposed else f64(rhs)
+    return Expected(lhs @ rhs, np.sqrt(lhs**2 @ (rhs**2).sum(1)))
+
+
+def ragged_dot(lhs, rhs, group_sizes, group_offset=0, transposed=False):
+    values = np.zeros((len(lhs), rhs.shape[1 if transposed else 2]))
+    scale, start = np.zeros(len(lhs)), 0
+    for group, size in enumerate(group_sizes.tolist()):
+        rows, matrix = slice(start, start + max(size, 0)), group - int(group_offset)
+        if size > 0 and 0 <= matrix < rhs.shape[0]:
+            values[rows], scale[rows] = dot(lhs[rows], rhs[matrix], transposed)
+        start = min(rows.stop, len(lhs))
+    return Expected(values, scale)
+
+
+def lora(x, a, b, adapter_ids, scale=1.0):
+    values, sizes = np.zeros((len(x), b.shape[2])), np.zeros(len(x))
+    for adapter in set(adapter_ids.tolist()) & set(range(len(a))):
+        rows, factor = adapter_ids == adapter, np.broadcast_to(scale, len(a))[adapter]
+        hidden = dot(x[rows], a[adapter])
+        values[rows], size = dot(factor * hidden.values, b[adapter])
+        # At low ranks the hidden values themselves may cancel.
+        spread = abs(factor) * hidden.scale * np.linalg.norm(f64(b[adapter])) / max(a.shape[2], 1) ** 0.5
+        sizes[rows] = np.maximum(size, spread)
+    return Expected(values, sizes)

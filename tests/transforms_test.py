@@ -10,15 +10,11 @@ from absl.testing import parameterized
 
 import jax_moe
 import oracle
-from harness import BEST, BF16, CPU, F32, PLAIN_JAX, assert_rows_close, normal, on
+from harness import BEST, BF16, CPU, F32, PLAIN_JAX, assert_rows_close, custom_calls, normal, on
 from layers import Inputs, Layer, both_orientations
 
 LAYER = Layer(tokens=12, experts=8, biases="up down")
 STACKED = LAYER.but(stack=(3,))
-
-
-def stack(results):
-    return oracle.Expected(*map(np.stack, zip(*results, strict=True)))
 
 
 def in_batches(expected, *shape):
@@ -28,10 +24,6 @@ def in_batches(expected, *shape):
 def split_tokens(inputs, *shape):
     x, ids, weights = (a.reshape(*shape, -1) for a in (inputs.x, inputs.ids, inputs.weights))
     return Inputs(x, inputs.experts, ids, weights)
-
-
-def custom_calls(compiled):
-    return compiled.as_text().count('custom_call_target="jax_moe_')
 
 
 class CallTest(parameterized.TestCase):
@@ -148,7 +140,7 @@ class VmapTest(parameterized.TestCase):
     def test_experts(self, kernel):
         inputs = STACKED.inputs()
         y = kernel.run(jax.vmap(jax_moe.moe, (None, 0, None, None)), *inputs)
-        expected = stack(oracle.moe(*inputs, layer=i) for i in range(3))
+        expected = oracle.stack(oracle.moe(*inputs, layer=i) for i in range(3))
         assert_rows_close(y, expected, LAYER.tolerance(kernel))
 
     @on(BEST)
@@ -172,7 +164,7 @@ class VmapTest(parameterized.TestCase):
             return moe(x, biased, *routing, expert_offset=offset)
 
         y = kernel.run(jax.vmap(functools.partial(layer, jax_moe.moe)), biases, np.arange(3))
-        expected = stack(layer(oracle.moe, bias, i) for i, bias in enumerate(biases))
+        expected = oracle.stack(layer(oracle.moe, bias, i) for i, bias in enumerate(biases))
         assert_rows_close(y, expected, LAYER.tolerance(kernel))
 
     @on(BEST, {"logits": None, "logits_and_bias": 0})
@@ -217,7 +209,7 @@ class ShardMapTest(parameterized.TestCase):
             shard, mesh=mesh, in_specs=specs, out_specs=jax.P(), check_vma=check_vma
         )
         routing = oracle.route(logits, 2)[:2]
-        expected = stack(oracle.moe(x, experts, *routing, layer=i) for i in range(3))
+        expected = oracle.stack(oracle.moe(x, experts, *routing, layer=i) for i in range(3))
         assert_rows_close(kernel.run(sharded, x, experts, logits), expected, kernel.tolerance(F32))
 
     def test_eager_over_tokens(self):

@@ -63,3 +63,19 @@ class LargeTest(parameterized.TestCase):
         for y in kernel.run(few_and_many, stack.base, x, ids, weights):
             prefix = oracle.Expected(*(array[: len(y)] for array in expected))
             assert_rows_close(y, prefix, kernel.tolerance(BF16))
+
+    @on(FAST)
+    def test_ragged_rows_times_width(self, kernel):
+        rng, rows, width = np.random.default_rng(0), 300_000, 7200
+        lhs = Periodic(normal(rng, (PERIOD, width), BF16), rows)
+        rhs = normal(rng, (2, width, 64), BF16, width**-0.5)
+        sizes, sample = np.int32([rows - 5, 5]), np.r_[0:rows:29_989, rows - 10 : rows]
+
+        def there_and_back(base, rhs, sizes):
+            narrow = jax_moe.ragged_dot(lhs.expand(base), rhs, sizes)
+            return narrow[sample], jax_moe.ragged_dot(narrow, rhs, sizes, transposed=True)[sample]
+
+        narrow, wide = kernel.run(there_and_back, lhs.base, rhs, sizes)
+        sizes, tolerance = np.int32([len(sample) - 5, 5]), kernel.tolerance(BF16)
+        assert_rows_close(narrow, oracle.ragged_dot(lhs[sample], rhs, sizes), tolerance)
+        assert_rows_close(wide, oracle.ragged_dot(narrow, rhs, sizes, transposed=True), tolerance)
