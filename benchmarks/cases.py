@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -26,8 +26,8 @@ class Random:
     copy: int = 0  # Tells apart arrays that must lie in different memory.
 
     def period(self) -> np.ndarray:
-        """The values that the array repeats."""
-        return _normal_values() * np.float32(self.scale)
+        """The values that the array repeats; no more than it has."""
+        return _normal_values()[: math.prod(self.shape)] * np.float32(self.scale)
 
 
 @functools.cache
@@ -141,3 +141,93 @@ class MoeCell(Cell):
             )
             for step, (ids, weights) in enumerate(zip(*self.routings, strict=True))
         ]
+
+
+@dataclasses.dataclass(frozen=True)
+class RaggedCell(MoeCell):
+    """One of a layer's two products, "gate_up" or "down", on rows sorted by expert."""
+
+    projection: str
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        _, _, hidden, intermediate = self.sizes
+        return (intermediate, hidden) if self.projection == "down" else (hidden, 2 * intermediate)
+
+    def work(self) -> Work:
+        rows, matrix = self.tokens * self.sizes.top_k, math.prod(self.widths)
+        elements = self.used_experts() * matrix + rows * sum(self.widths)
+        return Work(2 * rows * matrix, elements * self.itemsize)
+
+    def inputs(self, transposed: bool) -> list[tuple[Any, ...]]:
+        """Each step's `(lhs, rhs, group_sizes)`."""
+        return [
+            (
+                Random((ids.size, self.widths[0]), self.dtype),
+                down if self.projection == "down" else gate_up,
+                np.bincount(ids.ravel(), minlength=self.sizes.experts).astype(np.int32),
+            )
+            for _, ids, _, gate_up, down in super().inputs(transposed)
+        ]
+
+
+@dataclasses.dataclass(frozen=True)
+class LoraCell(Cell):
+    """Both products of a batch of adapters. Each step's output is the next one's input.
+
+    Every step has the same adapters, which stay in the cache where they fit.
+    """
+
+    rank: int
+    adapters: int
+    tokens: int
+    hidden: ClassVar[int] = 4096
+
+    @property
+    def group(self) -> int:
+        return self.rank
+
+    @property
+    def steps(self) -> int:
+        return 32 if self.tokens <= 256 and self.device == "gpu" else 4
+
+    @functools.cached_property
+    def ids(self) -> np.ndarray:
+        return np.random.default_rng(0).integers(self.adapters, size=self.tokens, dtype=np.int32)
+
+    def factors(self, stack: tuple[int, ...], copy: int) -> tuple[Random, Random]:
+        return (
+            self.matrices(stack, self.hidden, self.rank, False, copy),
+            self.matrices(stack, self.rank, self.hidden, False, copy),
+        )
+
+    def products(self) -> list[tuple[Random, Random, Random]]:
+        """`(x, a, b)` for each adapter that has tokens."""
+        return [
+            (Random((count, self.hidden), self.dtype, copy=i), *self.factors((), i))
+            for i, count in enumerate(np.unique(self.ids, return_counts=True)[1].tolist())
+        ]
+
+    def work(self) -> Work:
+        elements = 2 * self.hidden * (np.unique(self.ids).size * self.rank + self.tokens)
+        return Work(4 * self.tokens * self.hidden * self.rank, elements * self.itemsize)
+
+
+@dataclasses.dataclass(frozen=True)
+class RowsCell(Cell):
+    operation: str
+    rows: int
+    length: int
+
+    @property
+    def group(self) -> str:
+        return self.operation
+
+    def work(self) -> Work:
+        size = self.rows * self.length * self.itemsize
+        return Work(0, size + (size if self.operation == "softmax" else 4 * self.rows))
+
+    def inputs(self) -> list[tuple[Random]]:
+        # On the CPU, making one step wait for another would cost a pass over the array.
+        steps = min(max(self.copies(self.rows * self.length), 2), 32) if self.device == "gpu" else 1
+        return [(Random((self.rows, self.length), self.dtype, copy=i),) for i in range(steps)]

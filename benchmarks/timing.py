@@ -16,6 +16,14 @@ class Measurement(NamedTuple):
 Measure = Callable[[], Measurement]
 
 
+def scaled(measure: Measure, factor: float) -> Measure:
+    def measure_scaled() -> Measurement:
+        seconds, error = measure()
+        return Measurement(seconds * factor, error)
+
+    return measure_scaled
+
+
 def seconds_per_call(launch: Callable[[], object], wait: Callable[[], object]) -> float:
     """The median over batches of launches, each long enough to hide the `wait` that ends it."""
 

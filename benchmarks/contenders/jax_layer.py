@@ -44,8 +44,9 @@ def _sort_and_multiply(
 
 
 def sorted_layer(cell: MoeCell, peer: str) -> Measure:
-    dots = ragged_dots(peer, cell.tokens * cell.sizes.top_k / cell.sizes.experts)
-    # These steps are slow to compile, and long enough that fewer of them hide the dispatch.
-    inputs = cell.inputs(transposed=False)[: 16 if cell.device == "gpu" else 1]
+    dots = ragged_dots(peer, cell)
+    inputs = cell.inputs(transposed=False)[
+        : jax_steps.MOST_PEER_STEPS if cell.device == "gpu" else 1
+    ]
     steps = [functools.partial(_sort_and_multiply, dot) for dot in dots]
     return jax_steps.prepare_fastest(steps, inputs, functools.partial(_error, False))

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from benchmarks.cases import MoeCell
 from benchmarks.contenders.jax_steps import TRACING
 
 RaggedDot = Callable[[Array, Array, Array], Array]
@@ -55,8 +56,9 @@ def _tokamax(few_rows: bool) -> list[RaggedDot]:
     ]
 
 
-def ragged_dots(peer: str, rows_per_group: float) -> list[RaggedDot]:
+def ragged_dots(peer: str, cell: MoeCell) -> list[RaggedDot]:
     if peer == "lax":
         return [jax.lax.ragged_dot]
+    rows_per_group = cell.tokens * cell.sizes.top_k / cell.sizes.experts
     with TRACING:
         return {"pallas-mgpu": _pallas, "tokamax": _tokamax}[peer](rows_per_group < 96)

@@ -16,6 +16,8 @@ from benchmarks.timing import Measure, Measurement, seconds_per_call
 
 # Peers are imported, traced and lowered one at a time; only compiling runs in parallel.
 TRACING = threading.Lock()
+# A peer's steps are slow to compile, and long enough that this many hide the dispatch.
+MOST_PEER_STEPS = 16
 
 
 def compile_ahead(function: Callable[..., Any], *args: Any, **options: Any) -> jax.stages.Compiled:
@@ -25,7 +27,10 @@ def compile_ahead(function: Callable[..., Any], *args: Any, **options: Any) -> j
 
 
 @functools.cache
-def _repeater(shape: tuple[int, ...], dtype: str, period: int) -> jax.stages.Compiled:
+def _repeater(shape: tuple[int, ...], dtype: str, period: int) -> Callable[[np.ndarray], Array]:
+    if period == math.prod(shape):
+        return lambda values: jax.device_put(values.reshape(shape))
+
     def repeat(values: Array) -> Array:
         index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
         return values[index % period]
@@ -33,25 +38,30 @@ def _repeater(shape: tuple[int, ...], dtype: str, period: int) -> jax.stages.Com
     return compile_ahead(repeat, jax.ShapeDtypeStruct((period,), jnp.dtype(dtype)))
 
 
-def _maker(spec: Random) -> jax.stages.Compiled:
-    return _repeater(spec.shape, spec.dtype, spec.period().size)
+@functools.cache
+def _zeros(shape: tuple[int, ...], dtype: Any) -> Callable[[], Array]:
+    if math.prod(shape) < 1 << 20:
+        return lambda: jax.device_put(np.zeros(shape, dtype), may_alias=False)
+    return compile_ahead(lambda: jnp.zeros(shape, dtype))
 
 
-def _make(leaf: Random | np.ndarray) -> Array:
+def _maker(leaf: Random | np.ndarray) -> Callable[[], Array]:
+    """Compiles now; takes the device's memory only when called."""
     if not isinstance(leaf, Random):
-        return jax.device_put(leaf)
-    return _maker(leaf)(leaf.period().astype(jnp.dtype(leaf.dtype)))
+        return functools.partial(jax.device_put, leaf)
+    values = leaf.period().astype(jnp.dtype(leaf.dtype))
+    return functools.partial(_repeater(leaf.shape, leaf.dtype, values.size), values)
 
 
 # The arrays of the last cell measured: the next one usually has the same weights.
 _kept: dict[Any, Array] = {}
 
 
-def _materialize(leaves: dict[Any, Any]) -> list[Array]:
-    for key in [key for key in _kept if key not in leaves]:
+def _materialize(makers: dict[Any, Callable[[], Array]]) -> list[Array]:
+    for key in [key for key in _kept if key not in makers]:
         del _kept[key]
-    _kept.update({key: _make(leaf) for key, leaf in leaves.items() if key not in _kept})
-    return [_kept[key] for key in leaves]
+    _kept.update({key: make() for key, make in makers.items() if key not in _kept})
+    return [_kept[key] for key in makers]
 
 
 def sample(rows: int) -> np.ndarray:
@@ -106,14 +116,12 @@ def prepare(
     # Results overwrite the last run's, so that a CUDA graph replays with unchanged addresses.
     outputs = [output] * len(inputs)
     run = compile_ahead(sequence, outputs, shapes, donate_argnums=0, keep_unused=True)
-    blank = compile_ahead(lambda: jax.tree.map(jnp.zeros_like, output))
+    zeros = jax.tree.map(lambda like: _zeros(like.shape, like.dtype), output)
     judge = error and compile_ahead(error, output, *arguments(shapes)[0])
-    for leaf in leaves.values():
-        if isinstance(leaf, Random):
-            _maker(leaf)
+    makers = {key: _maker(leaf) for key, leaf in leaves.items()}
 
     def measure() -> Measurement:
-        arrays, state = _materialize(leaves), [blank() for _ in inputs]
+        arrays, state = _materialize(makers), [jax.tree.map(lambda f: f(), zeros) for _ in inputs]
 
         def launch() -> None:
             state[:] = run(state, arrays)

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.cases import Cell, MoeCell, Random
+from benchmarks.cases import Cell, MoeCell, RaggedCell, Random
 from benchmarks.contenders import torch_steps
-from benchmarks.timing import Measure, Measurement
+from benchmarks.timing import Measure, scaled
 
 DEEPGEMM_ROWS = 128
 
@@ -61,6 +61,10 @@ def _gemm(cell: Cell, peer: str, matrices: Random, sizes: np.ndarray, most_rows:
     return Gemm({"grouped-mm": grouped_mm, "deepgemm": deepgemm, "torch": loop}[peer], error)
 
 
+def _prepare(cell: Cell, gemms: list[Gemm]) -> Measure:
+    return torch_steps.prepare(cell, [gemm.call for gemm in gemms], gemms[0].error)
+
+
 def both_gemms(cell: MoeCell, peer: str) -> Measure:
     """A layer's two GEMMs alone: no sort, activation or weighted sum."""
     gemms = [
@@ -70,10 +74,11 @@ def both_gemms(cell: MoeCell, peer: str) -> Measure:
         for _, ids, _, *pair in cell.inputs(transposed=True)
         for matrices in pair
     ]
-    measure = torch_steps.prepare(cell, [gemm.call for gemm in gemms], gemms[0].error)
+    return scaled(_prepare(cell, gemms), 2)
 
-    def measure_pair() -> Measurement:
-        seconds, error = measure()
-        return Measurement(2 * seconds, error)
 
-    return measure_pair
+def ragged(cell: RaggedCell, peer: str) -> Measure:
+    inputs = cell.inputs(transposed=True)
+    return _prepare(
+        cell, [_gemm(cell, peer, rhs, sizes, lhs.shape[0]) for lhs, rhs, sizes in inputs]
+    )
