@@ -135,6 +135,8 @@ def lora(x, a, b, adapter_ids, scale=1.0):
         hidden = dot(x[rows], a[adapter])
         values[rows], size = dot(factor * hidden.values, b[adapter])
         # At low ranks the hidden values themselves may cancel.
-        spread = abs(factor) * hidden.scale * np.linalg.norm(f64(b[adapter])) / max(a.shape[2], 1) ** 0.5
+        spread = (
+            abs(factor) * hidden.scale * np.linalg.norm(f64(b[adapter])) / max(a.shape[2], 1) ** 0.5
+        )
         sizes[rows] = np.maximum(size, spread)
     return Expected(values, sizes)

@@ -1,5 +1,7 @@
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 from absl.testing import absltest
 
@@ -23,3 +25,9 @@ class PackageTest(absltest.TestCase):
         self.assertEqual(
             python("-c", "import sys, jax_moe; print('flax' in sys.modules)"), "False\n"
         )
+
+    def test_readme_example_runs(self):
+        readme, names = (Path(__file__).parents[1] / "README.md").read_text(), {}
+        exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], names)
+        self.assertEqual(names["y"].shape, (16, names["H"]))
+        self.assertTrue(names["y"].any())
