@@ -44,7 +44,7 @@ def _serve(
     pipe: Connection, function: str, options: dict[str, Any], threads: int, cells: list[Cell]
 ) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Standard output is the table's.
-    os.environ["JAX_PLATFORMS"] = "cuda" if cells[0].device == "gpu" else "cpu"
+    os.environ["JAX_PLATFORMS"] = "cuda,cpu" if cells[0].device == "gpu" else "cpu"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     prepare = pkgutil.resolve_name(f"benchmarks.contenders.{function}")
     with ThreadPoolExecutor(threads) as pool:

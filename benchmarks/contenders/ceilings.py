@@ -18,7 +18,9 @@ SIDE = 8192
 def gpu(cell: Cell) -> Callable[[], Ceilings]:
     program = programs.build("gpu_ceilings.cu")
     steps = [(Random((SIDE, SIDE), cell.dtype, copy=i),) * 2 for i in range(2)]
-    dense = jax_steps.prepare(lambda a, b: a @ b.T, steps, None)
+    # cuBLAS's own choice: autotuning beside the other contenders' set-up would be noise.
+    flags = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    dense = jax_steps.prepare(lambda a, b: a @ b.T, steps, None, **flags)
 
     def measure() -> Ceilings:
         (bandwidth,) = programs.run(program)

@@ -92,7 +92,10 @@ def _after(previous: Any, args: Any) -> Any:
 
 
 def prepare(
-    step: Callable[..., Any], inputs: Sequence[tuple[Any, ...]], error: Callable[..., Array] | None
+    step: Callable[..., Any],
+    inputs: Sequence[tuple[Any, ...]],
+    error: Callable[..., Array] | None,
+    **xla_flags: Any,
 ) -> Measure:
     """`inputs` has each step's arguments; `error` takes the first step's result, then those."""
     flat, tree = jax.tree.flatten(inputs)
@@ -115,7 +118,9 @@ def prepare(
         output = one.eval_shape(*arguments(shapes)[0])
     # Results overwrite the last run's, so that a CUDA graph replays with unchanged addresses.
     outputs = [output] * len(inputs)
-    run = compile_ahead(sequence, outputs, shapes, donate_argnums=0, keep_unused=True)
+    run = compile_ahead(
+        sequence, outputs, shapes, donate_argnums=0, keep_unused=True, compiler_options=xla_flags
+    )
     zeros = jax.tree.map(lambda like: _zeros(like.shape, like.dtype), output)
     judge = error and compile_ahead(error, output, *arguments(shapes)[0])
     makers = {key: _maker(leaf) for key, leaf in leaves.items()}
