@@ -99,7 +99,7 @@ def prepare(
 ) -> Measure:
     """`inputs` has each step's arguments; `error` takes the first step's result, then those."""
     flat, tree = jax.tree.flatten(inputs)
-    keys = [leaf if isinstance(leaf, Random) else id(leaf) for leaf in flat]
+    keys = [leaf if isinstance(leaf, Random) else object() for leaf in flat]
     leaves = dict(zip(keys, flat, strict=True))
     one = jax.jit(step)
 
