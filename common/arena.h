@@ -24,6 +24,14 @@ class Arena {
     return reinterpret_cast<T*>(address);
   }
 
+  // For scratch that is one array.
+  template <typename T>
+  static size_t BytesFor(size_t count) {
+    Arena arena;
+    arena.Take<T>(count);
+    return arena.bytes();
+  }
+
   // Enough for any alignment of the base.
   size_t bytes() const { return used_ + kAlignment; }
 

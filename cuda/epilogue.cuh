@@ -1,0 +1,236 @@
+// From a warp's sums to the output. wgmma and mma.sync lay their sums out
+// alike, so both kernels end here.
+
+#ifndef JAX_MOE_CUDA_EPILOGUE_CUH_
+#define JAX_MOE_CUDA_EPILOGUE_CUH_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "common/activation.h"
+#include "cuda/elements.cuh"
+#include "cuda/gemm.h"
+#include "cuda/tiles.cuh"
+
+namespace jax_moe::gpu {
+
+inline constexpr int kWarpColumns = 16;
+inline constexpr int kGroupThreads = 4 * kWarpSize;  // Four warps span a block.
+
+// A thread's share of 16 columns by 16 rows.
+struct Chunk {
+  static constexpr int kSize = 8;
+
+  __device__ __forceinline__ static int Column(int i) {
+    return Lane() / 4 + (i & 2) * 4;
+  }
+  __device__ __forceinline__ static int Row(int i) {
+    return Lane() % 4 * 2 + (i & 1) + (i & 4) * 2;
+  }
+
+  template <typename Function>
+  __device__ __forceinline__ static Chunk Of(Function function) {
+    Chunk chunk;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) chunk.at[i] = function(i);
+    return chunk;
+  }
+
+  __device__ __forceinline__ Chunk operator*(const Chunk& other) const {
+    return Of([&](int i) { return at[i] * other.at[i]; });
+  }
+  __device__ __forceinline__ Chunk operator*(float factor) const {
+    return Of([&](int i) { return at[i] * factor; });
+  }
+  __device__ __forceinline__ Chunk operator+(float term) const {
+    return Of([&](int i) { return at[i] + term; });
+  }
+
+  float at[kSize];
+};
+
+struct ChunkMath {
+  __device__ __forceinline__ static Chunk Sigmoid(const Chunk& x) {
+    return Chunk::Of([&](int i) {
+      float y = x.at[i] * -1.4426950409f;
+      asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 "
+          "%0, %0;"
+          : "+f"(y));
+      return y;
+    });
+  }
+  __device__ __forceinline__ static Chunk NormalCdf(const Chunk& x) {
+    return Chunk::Of(
+        [&](int i) { return 0.5f + 0.5f * erff(x.at[i] * 0.7071067812f); });
+  }
+  __device__ __forceinline__ static Chunk AtMost(const Chunk& x, float bound) {
+    return Chunk::Of([&](int i) {
+      float y = x.at[i];
+      asm("min.NaN.f32 %0, %0, %1;" : "+f"(y) : "f"(bound));
+      return y;
+    });
+  }
+  __device__ __forceinline__ static Chunk AtLeast(const Chunk& x, float bound) {
+    return Chunk::Of([&](int i) {
+      float y = x.at[i];
+      asm("max.NaN.f32 %0, %0, %1;" : "+f"(y) : "f"(bound));
+      return y;
+    });
+  }
+};
+
+// A warp's sums for two weight blocks: gate and up, or two runs of columns.
+template <int kChunks>
+struct Sums {
+  // Visits the chunks that hold one of `rows` rows. Unrolled, since registers
+  // have no run-time index.
+  template <typename Function>
+  __device__ __forceinline__ static void ForChunks(int rows,
+                                                   Function function) {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (chunk * kChunkRows >= rows) break;
+      function(chunk);
+    }
+  }
+
+  Chunk block[2][kChunks];
+};
+
+// Where a warp's sums belong.
+struct Placement {
+  Tile tile;
+  TileRows rows;
+  int column[2];  // The warp's first, in each block.
+};
+
+template <int kChunks>
+__device__ __forceinline__ void ApplyFactors(const Placement& place,
+                                             Sums<kChunks>& sums) {
+  sums.ForChunks(place.tile.rows, [&](int chunk) {
+    const Chunk factors = Chunk::Of([&](int i) {
+      return place.rows.factors[chunk * kChunkRows + Chunk::Row(i)];
+    });
+    sums.block[0][chunk] = sums.block[0][chunk] * factors;
+    sums.block[1][chunk] = sums.block[1][chunk] * factors;
+  });
+}
+
+// A gated result ends up in block 0.
+template <int kChunks>
+__device__ __forceinline__ void ApplyTransform(const Transform& transform,
+                                               int columns,
+                                               const Placement& place,
+                                               Sums<kChunks>& sums) {
+  const int rows = place.tile.rows;
+  if (transform.weights && transform.activated) ApplyFactors(place, sums);
+#pragma unroll
+  for (int block = 0; block < 2; ++block) {
+    const Bias& bias = transform.bias[block && transform.gated];
+    if (!bias.data) continue;
+    const Chunk terms = Chunk::Of([&](int i) {
+      const int column =
+          min(place.column[block] + Chunk::Column(i), columns - 1);
+      return LoadFloat(bias.data, bias.dtype,
+                       int64_t{place.tile.matrix} * columns + column);
+    });
+    sums.ForChunks(rows, [&](int chunk) {
+      Chunk& sum = sums.block[block][chunk];
+      sum = Chunk::Of([&](int i) { return sum.at[i] + terms.at[i]; });
+    });
+  }
+  if (transform.weights && !transform.activated) ApplyFactors(place, sums);
+  if (!transform.activated) return;
+
+  const auto gate = [&](const Activation& activation) {
+    sums.ForChunks(rows, [&](int chunk) {
+      sums.block[0][chunk] = ActivateGated<ChunkMath>(
+          activation, sums.block[0][chunk], sums.block[1][chunk]);
+    });
+  };
+  const Activation& f = transform.activation;
+  if (transform.gated && f.kind == ActivationKind::kSilu) {
+    gate({ActivationKind::kSilu, f.alpha, f.limit,
+          f.up_offset});  // Straight-line code for the usual kind.
+  } else if (transform.gated) {
+    gate(f);
+  } else {
+    sums.ForChunks(rows, [&](int chunk) {
+      sums.block[0][chunk] =
+          ActivateUngated<ChunkMath>(f, sums.block[0][chunk]);
+      sums.block[1][chunk] =
+          ActivateUngated<ChunkMath>(f, sums.block[1][chunk]);
+    });
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ T* OutputRow(const Output& output,
+                                        const Placement& place, int row) {
+  return static_cast<T*>(output.data) +
+         (output.scatter ? place.rows.tokens[row] : place.tile.row + row) *
+             output.stride;
+}
+
+// Straight from registers: eight lanes write eight adjacent values, which for
+// floats is a whole sector.
+template <typename T, int kChunks>
+__device__ __forceinline__ void StoreDirectly(const Output& output,
+                                              const Placement& place,
+                                              int blocks,
+                                              const Sums<kChunks>& sums) {
+  sums.ForChunks(place.tile.rows, [&](int chunk) {
+#pragma unroll
+    for (int i : {0, 1, 4, 5}) {
+      const int row = chunk * kChunkRows + Chunk::Row(i);
+      if (row >= place.tile.rows) continue;
+      T* target = OutputRow<T>(output, place, row);
+#pragma unroll
+      for (int block = 0; block < 2; ++block) {
+#pragma unroll
+        for (int j : {i, i + 2}) {
+          const int column = place.column[block] + Chunk::Column(j);
+          if (block < blocks && column < output.columns)
+            target[column] = sums.block[block][chunk].at[j];
+        }
+      }
+    }
+  });
+}
+
+// Rounds one block's sums into `staging`, a swizzled line for each row.
+// `Transposer::Store` writes four 8x8 matrices: see Chunk for their order.
+template <typename T, typename Transposer, int kChunks>
+__device__ __forceinline__ void StageBlock(const Chunk (&block)[kChunks],
+                                           int rows, std::byte* staging) {
+  const int pack = threadIdx.x % kGroupThreads / kWarpSize * 2;
+  Sums<kChunks>::ForChunks(rows, [&](int chunk) {
+    uint32_t pairs[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      pairs[i] =
+          RoundPair<T>(block[chunk].at[2 * i], block[chunk].at[2 * i + 1]);
+    Transposer::Store(pairs, staging + chunk * kChunkRows * kLineBytes, pack);
+  });
+}
+
+// Four warps copy the staged rows from `first_row` on, a line to eight lanes.
+template <typename T>
+__device__ __forceinline__ void CopyStaged(const Output& output,
+                                           const Placement& place,
+                                           int first_column, int first_row,
+                                           const std::byte* staging) {
+  const int thread = threadIdx.x % kGroupThreads, pack = thread % 8;
+  const int column = first_column + pack * Pack<T>::kSize;
+#pragma unroll 2
+  for (int row = first_row + thread / 8; row < place.tile.rows;
+       row += kGroupThreads / 8) {
+    Pack<T>::Load(staging + Swizzled(row, pack))
+        .Store(OutputRow<T>(output, place, row) + column,
+               output.columns - column);
+  }
+}
+
+}  // namespace jax_moe::gpu
+
+#endif  // JAX_MOE_CUDA_EPILOGUE_CUH_

@@ -1,0 +1,47 @@
+#include <algorithm>
+#include <cstdint>
+
+#include "cuda/device.h"
+#include "cuda/gemm.h"
+#include "cuda/hopper/plan.h"
+#include "cuda/launch.cuh"
+#include "cuda/mma/plan.h"
+
+namespace jax_moe::gpu {
+
+int RowsPerGroup(const Groups& groups) {
+  return groups.sizes ? CeilDiv(int64_t{groups.rows}, groups.count) : 1;
+}
+
+int MaxTiles(const Gemm& gemm, const Tiling& tiling) {
+  const Groups& groups = gemm.groups;
+  const int64_t used =
+      groups.sizes
+          ? std::min({groups.count, groups.window.experts, groups.rows})
+          : groups.rows;
+  return CheckedCount((used + (groups.rows - used) / tiling.rows) *
+                      tiling.column_tiles);
+}
+
+int64_t UsefulBlocks(const Gemm& gemm, const Tiling& tiling) {
+  constexpr int kClearedPerBlock = 1 << 15;
+  const int64_t cleared =
+      gemm.output.clear_rest ? gemm.groups.rows * gemm.output.stride : 0;
+  return std::max<int64_t>(MaxTiles(gemm, tiling), cleared / kClearedPerBlock);
+}
+
+void RunGemm(Chain& chain, const Gemm& request) {
+  Gemm gemm = request;
+  // One column lies the same way in both orientations, and loads wider as a
+  // row.
+  if (!gemm.transposed && gemm.weights[0].row_stride == 1) {
+    gemm.transposed = true;
+    for (Matrices& matrices : gemm.weights) matrices.row_stride = gemm.depth;
+  }
+  if (ChooseKernel(chain.device()).kernel == kWgmma && hopper::Supports(gemm) &&
+      1)
+    return hopper::Run(chain, gemm);
+  mma::Run(chain, gemm);
+}
+
+}  // namespace jax_moe::gpu

@@ -1,0 +1,107 @@
+// The grouped GEMM that every operation is a use of.
+//
+// The weights take the tensor cores' fixed, 64-wide side and the rows take the
+// side whose width is free, so a tile is as tall as its group needs, in steps
+// of 16 rows, and its height is chosen on the device.
+
+#ifndef JAX_MOE_CUDA_GEMM_H_
+#define JAX_MOE_CUDA_GEMM_H_
+
+#include <cstdint>
+#include <cstdlib>
+
+#include "common/problem.h"
+
+namespace jax_moe::gpu {
+
+class Chain;
+
+// Which rows meet which matrix. A slot is one of a token's `top_k` choices.
+struct Groups {
+  ExpertWindow window;  // From a group's number to its matrix.
+  int count;
+  int rows;
+  // Group g has the next sizes[g] rows. Null when nothing was sorted: then row
+  // i is slot i and a group of its own, whose number is ids[i].
+  const int32_t* sizes;
+  const int32_t* ids;
+  const int32_t* row_slot;  // Null when rows are not slots, or not sorted.
+  const int32_t* slot_row;  // Its inverse; -1 for a slot that no expert holds.
+  int top_k;
+};
+
+struct RowSource {
+  const void* data;
+  int64_t stride;
+  bool gather;  // A row is read from its token's place.
+};
+
+// What happens to the sums before they are stored.
+struct Transform {
+  bool gated;  // There are two matrices, gate and up, and one result.
+  bool activated;
+  Activation activation;
+  Bias bias[2];
+  // Null, or a factor for each slot: on the sums when `activated`, where it
+  // stands for a factor on the input, and otherwise on the biased sums.
+  const float* weights;
+  WeightsBy weights_by;
+};
+
+struct Output {
+  void* data;
+  int64_t stride;
+  int columns;
+  bool is_float;    // Whatever the operands are.
+  bool scatter;     // A row is written to its token's place.
+  bool clear_rest;  // The rows that no group writes become zero.
+};
+
+struct Gemm {
+  DType dtype;
+  bool transposed;
+  bool full_precision;
+  int depth;
+  Groups groups;
+  RowSource rows;
+  Matrices weights[2];
+  Transform transform;
+  Output output;
+  // The previous kernel wrote `groups`. Otherwise weights are fetched while it
+  // runs, and only the rows wait for it.
+  bool await_groups;
+  // Zero when `groups` is ready; blocks claim tiles by counting it up. Null
+  // deals the tiles out in turn.
+  int32_t* tile_counter;
+};
+
+struct Tiling {
+  int rows;  // The most in a tile; a multiple of 16.
+  int columns;
+  int column_tiles;
+};
+
+// The mean height of a group, were every group in use.
+int RowsPerGroup(const Groups& groups);
+
+// No grouping has more tiles than this.
+int MaxTiles(const Gemm& gemm, const Tiling& tiling);
+
+// As many blocks as could find work, counting rows to clear.
+int64_t UsefulBlocks(const Gemm& gemm, const Tiling& tiling);
+
+void RunGemm(Chain& chain, const Gemm& gemm);
+
+// Plain products that share nothing but their options. `scratch` holds as many
+// ListedProducts.
+struct ListedProduct {
+  Product product;
+  int first_tile;
+};
+
+void RunProducts(Chain& chain, const GroupedGemmProblem& problem,
+                 ListedProduct* scratch);
+
+}  // namespace jax_moe::gpu
+
+#endif  // JAX_MOE_CUDA_GEMM_H_

@@ -1,0 +1,163 @@
+// Cuts the groups into tiles, on the device.
+
+#ifndef JAX_MOE_CUDA_TILES_CUH_
+#define JAX_MOE_CUDA_TILES_CUH_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "common/problem.h"
+#include "cuda/gemm.h"
+#include "cuda/warp.cuh"
+
+namespace jax_moe::gpu {
+
+inline constexpr int kChunkRows = 16;     // Tiles grow by this many rows.
+inline constexpr int kBlockColumns = 64;  // Output columns of one weight block.
+inline constexpr int kLineBytes = 128;  // One row of a block in shared memory.
+inline constexpr int kBlockBytes = kBlockColumns * kLineBytes;
+
+// Where 16-byte pack `pack` of a line lies, under TMA's 128-byte swizzle.
+__device__ __forceinline__ int Swizzled(int line, int pack) {
+  return line * kLineBytes + ((pack ^ (line & 7)) << 4);
+}
+
+struct alignas(16) Tile {
+  int matrix;
+  int row;
+  int rows;  // Zero for a tile with nothing to do.
+  int column;
+};
+
+// A tile's rows, in shared memory.
+struct TileRows {
+  int* tokens;
+  float* factors;
+};
+
+// The row that holds `slot`, or -1.
+__device__ __forceinline__ int RowOfSlot(const Groups& groups,
+                                         const HeldExperts& held, int slot) {
+  if (groups.sizes) return groups.slot_row[slot];
+  return held.Find(groups.ids[slot]) >= 0 ? slot : -1;
+}
+
+// Cuts `rows` rows into tiles of even height and returns tile `index` of them.
+// Tiles that run together form a near-square panel, so they share both weights
+// and rows in L2.
+__device__ __forceinline__ Tile TileOfGroup(const Tiling& tiling, unsigned rows,
+                                            unsigned index) {
+  constexpr unsigned kPanelRowTiles = 12;
+  if (rows <= tiling.rows)
+    return {0, 0, static_cast<int>(rows),
+            static_cast<int>(index * tiling.columns)};
+  const unsigned row_tiles = CeilDiv(rows, tiling.rows);
+  const unsigned panel =
+      index / (kPanelRowTiles * tiling.column_tiles) * kPanelRowTiles;
+  const unsigned height = min(kPanelRowTiles, row_tiles - panel);
+  index -= panel * tiling.column_tiles;
+  const unsigned row_tile = panel + index % height;
+  const unsigned chunks = CeilDiv(rows, kChunkRows);
+  const unsigned each = chunks / row_tiles, taller = chunks % row_tiles;
+  const unsigned row = (row_tile * each + min(row_tile, taller)) * kChunkRows;
+  return {.row = static_cast<int>(row),
+          .rows = static_cast<int>(
+              min((each + (row_tile < taller)) * kChunkRows, rows - row)),
+          .column = static_cast<int>(index / height * tiling.columns)};
+}
+
+// Finds tiles by number, with no table: a whole warp walks the group sizes, 32
+// at a time, and keeps its place between calls.
+class TileCursor {
+ public:
+  __device__ __forceinline__ TileCursor(const Groups& groups,
+                                        const Tiling& tiling)
+      : groups_(groups), tiling_(tiling), held_(Prefetch(groups)) {}
+
+  // False past the last tile. `index` never falls from one call to the next.
+  __device__ __forceinline__ bool Find(unsigned index, Tile& tile) {
+    const unsigned row_tile = index / tiling_.column_tiles;
+    if (!groups_.sizes) {
+      if (row_tile >= groups_.rows) return false;
+      expert_ = held_.Find(groups_.ids[row_tile]);
+      tile = {held_.Matrix(expert_), static_cast<int>(row_tile), expert_ >= 0,
+              static_cast<int>(index - row_tile * tiling_.column_tiles) *
+                  tiling_.columns};
+      return true;
+    }
+    const unsigned last = groups_.rows;
+    const auto add_rows = [last](unsigned a, unsigned b) {
+      return min(a + b, last);
+    };
+    for (; group_ < groups_.count; group_ += kWarpSize) {
+      const unsigned group = group_ + Lane();
+      const unsigned size =
+          group < groups_.count ? max(groups_.sizes[group], 0) : 0;
+      if (!__any_sync(kAllLanes, size)) continue;
+      const unsigned end = add_rows(row_, ScanLanes(size, add_rows));
+      const unsigned previous = __shfl_up_sync(kAllLanes, end, 1);
+      const unsigned begin = Lane() ? previous : row_;
+      const unsigned tiles =
+          held_.Find(group) >= 0 ? CeilDiv(end - begin, tiling_.rows) : 0;
+      const unsigned after = row_tile_ + __reduce_add_sync(kAllLanes, tiles);
+      if (row_tile >= after) {
+        row_ = FromLane(kWarpSize - 1, end), row_tile_ = after;
+        continue;
+      }
+      const unsigned tiles_end = row_tile_ + ScanLanes(tiles, Sum());
+      const int owner =
+          __ffs(__ballot_sync(kAllLanes, row_tile < tiles_end)) - 1;
+      tile = TileOfGroup(
+          tiling_, FromLane(owner, end - begin),
+          index - FromLane(owner, tiles_end - tiles) * tiling_.column_tiles);
+      tile.row += FromLane(owner, begin);
+      expert_ = held_.Find(group_ + owner);
+      tile.matrix = held_.Matrix(expert_);
+      return true;
+    }
+    return false;
+  }
+
+  // Fills in the rows of the tile just found, as far as `gemm` needs them.
+  __device__ __forceinline__ void ListRows(const Gemm& gemm, const Tile& tile,
+                                           const TileRows& rows, int thread,
+                                           int threads) const {
+    const Transform& transform = gemm.transform;
+    if (!gemm.rows.gather && !gemm.output.scatter && !transform.weights) return;
+#pragma unroll 2
+    for (int i = thread; i < tile.rows; i += threads) {
+      const unsigned slot =
+          groups_.sizes ? groups_.row_slot[tile.row + i] : tile.row;
+      rows.tokens[i] = slot / groups_.top_k;
+      if (transform.weights)
+        rows.factors[i] =
+            WeightOf(transform.weights, transform.weights_by, slot, expert_);
+    }
+  }
+
+ private:
+  // Each step of the walk would otherwise wait for a load of its own.
+  __device__ __forceinline__ static const ExpertWindow& Prefetch(
+      const Groups& groups) {
+    constexpr int kSectorSizes = 8;
+    for (unsigned i = Lane() * kSectorSizes; groups.sizes && i < groups.count;
+         i += kWarpSize * kSectorSizes) {
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(
+          __cvta_generic_to_global(groups.sizes + i)));
+    }
+    return groups.window;
+  }
+
+  const Groups& groups_;
+  const Tiling& tiling_;
+  const HeldExperts held_;
+  unsigned group_ =
+      0;  // The walk's place, and the rows and row tiles before it.
+  unsigned row_ = 0;
+  unsigned row_tile_ = 0;
+  int expert_ = 0;
+};
+
+}  // namespace jax_moe::gpu
+
+#endif  // JAX_MOE_CUDA_TILES_CUH_

@@ -1,0 +1,45 @@
+#include <string_view>
+#include <vector>
+
+#include "cuda/backend.h"
+#include "cuda/device.h"
+#include "ffi/module.h"
+#include "nanobind/nanobind.h"
+#include "nanobind/stl/optional.h"
+#include "nanobind/stl/string.h"
+#include "nanobind/stl/string_view.h"
+#include "nanobind/stl/vector.h"
+
+namespace jax_moe::gpu {
+namespace {
+
+std::vector<std::string_view> Kernels() {
+  if (!HasDevice()) return {};
+  return AvailableKernels(CurrentDevice());
+}
+
+nanobind::dict Info() {
+  nanobind::dict info;
+  if (Kernels().empty()) {
+    info["kernel"] = "none";
+    info["reason"] = "no driver, or no card of compute capability 8.0 or later";
+    return info;
+  }
+  const Device& device = CurrentDevice();
+  const KernelChoice choice = ChooseKernel(device);
+  info["kernel"] = choice.kernel;
+  info["reason"] = choice.reason;
+  info["device"] = device.name;
+  return info;
+}
+
+}  // namespace
+
+NB_MODULE(_cuda, module) {
+  ffi::Module<Backend, cudaStream_t>::Define(module);
+  module.def("kernels", &Kernels);
+  module.def("info", &Info);
+  module.def("select", &SelectKernel, nanobind::arg("name").none());
+}
+
+}  // namespace jax_moe::gpu
