@@ -3,15 +3,15 @@
 
 #include <span>
 
+#include "cpu/gemm.h"
 #include "cpu/kernels.h"
-#include "cpu/product.h"
 
 namespace jax_moe::cpu {
 
 // Computes a group of non-empty products in one stage of the pool, starting
 // them in their order. The results depend neither on timing nor on the number
 // of threads.
-void MultiplyGroup(const Kernels& kernels, std::span<const Product> products);
+void MultiplyGroup(const Kernels& kernels, std::span<const Gemm> gemms);
 
 }  // namespace jax_moe::cpu
 

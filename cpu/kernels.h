@@ -8,21 +8,22 @@
 
 #include "common/problem.h"
 #include "common/routing.h"
-#include "cpu/product.h"
+#include "cpu/gemm.h"
 #include "cpu/workspace.h"
 
 namespace jax_moe::cpu {
 
 struct Kernels {
-  void (*multiply)(const Task& task, Workspace& workspace);
+  void (*multiply)(const Task& task, TaskQueue& queue, Workspace& workspace);
 
   // Adds up `parts` partial sums that lie `stride` floats apart, starting at
   // `task.partial`, and runs the epilogue on them.
   void (*finish_parts)(const Task& task, int parts, int64_t stride);
 
-  // out = the sum of the first `count` of `rows`, in their order.
-  void (*add_rows)(const Rows<const void>& rows, int count, int columns,
-                   void* out);
+  // out = the sum of the first `count` of `rows`, in their order. The `coming`
+  // rows after them are prefetched.
+  void (*add_rows)(const Rows<const void>& rows, int count, int coming,
+                   int columns, void* out);
 
   // Functions of one row of `size` values.
   void (*widen)(const void* row, DType dtype, int64_t size, float* out);

@@ -5,8 +5,6 @@
 // expert as many rows as one task can use, and the down projection is done in
 // waves of columns, each summed into y before the next overwrites it.
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -17,8 +15,9 @@
 #include "common/problem.h"
 #include "cpu/backend.h"
 #include "cpu/dispatch.h"
+#include "cpu/gemm.h"
 #include "cpu/grouped_gemm.h"
-#include "cpu/product.h"
+#include "cpu/pages.h"
 #include "cpu/stats.h"
 #include "cpu/thread_pool.h"
 
@@ -29,8 +28,8 @@ static constexpr int kBatchRowsPerExpert = 512;
 static constexpr int kMinBatchRows = 4096;
 static constexpr int kWaveBytes = 33554432;
 static constexpr int kMinWaveColumns = 1024;
-static constexpr int kBypassBytes = 8388608;
-static constexpr int kAdvise = 1;
+
+static constexpr int kComing = 1;
 
 struct Scratch {
   Scratch(const MoeShape& shape, Arena& arena) {
@@ -80,6 +79,7 @@ class Layer {
     const int64_t batch_rows = EvenBatchRows();
     for (int64_t first = 0, last; first < shape_.tokens; first = last) {
       last = Sort(first, batch_rows);
+      if (first == 0) FaultInBuffers();
       // With one slot a token, results go straight to y.
       const int64_t wave = direct() ? shape_.output : scratch_.wave_columns;
       for (int64_t column = 0; column < shape_.output; column += wave) {
@@ -98,6 +98,14 @@ class Layer {
   };
 
   bool direct() const { return shape_.top_k == 1; }
+
+  void FaultInBuffers() const {
+    const int64_t size = SizeOf(shape_.dtype);
+    FaultIn({{scratch_.activations, rows_ * scratch_.activation_stride * size},
+             {scratch_.results,
+              direct() ? 0 : rows_ * scratch_.wave_columns * size},
+             {problem_.y, shape_.tokens * shape_.output * size}});
+  }
 
   // A short last batch would read all the weights for a few rows.
   int64_t EvenBatchRows() const {
@@ -140,7 +148,8 @@ class Layer {
         if (expert < 0) continue;
         const int row = scratch_.token_rows[placed++] = next_row[expert]++;
         scratch_.row_tokens[row] = token;
-        scratch_.row_weights[row] = problem_.weights[slot];
+        scratch_.row_weights[row] =
+            WeightOf(problem_.weights, problem_.weights_by, slot, expert);
       }
       scratch_.token_ends[token] = placed;
     }
@@ -150,19 +159,19 @@ class Layer {
 
   // The first wave shares its stage with the gate and up projections.
   void Multiply(int column, int columns) const {
-    std::vector<Product> products;
-    products.reserve(2 * groups_.size());
+    std::vector<Gemm> gemms;
+    gemms.reserve(2 * groups_.size());
     if (column == 0) {
-      for (const Group& group : groups_) products.push_back(GateAndUp(group));
+      for (const Group& group : groups_) gemms.push_back(GateAndUp(group));
     }
     for (size_t i = 0; i < groups_.size(); ++i) {
-      products.push_back(Down(groups_[i], column, columns));
-      if (column == 0) products.back().after = i;
+      gemms.push_back(Down(groups_[i], column, columns));
+      if (column == 0) gemms.back().after = i;
     }
-    MultiplyGroup(kernels_, products);
+    MultiplyGroup(kernels_, gemms);
   }
 
-  Product GateAndUp(const Group& group) const {
+  Gemm GateAndUp(const Group& group) const {
     const Matrices& first = shape_.gated ? problem_.gate : problem_.up;
     const int n = shape_.intermediate;
     const Bias up_bias = BiasOf(problem_.up_bias, group, n, 0);
@@ -187,7 +196,7 @@ class Layer {
                 .bypass_cache = Overflows(n)}};
   }
 
-  Product Down(const Group& group, int column, int columns) const {
+  Gemm Down(const Group& group, int column, int columns) const {
     Weights weights = {{}, problem_.down.row_stride, problem_.transposed};
     weights.data[0] = Advance(MatrixOf(problem_.down, group), shape_.dtype,
                               weights.Offset(0, column));
@@ -221,9 +230,12 @@ class Layer {
         const int start = token == first ? 0 : scratch_.token_ends[token - 1];
         const int count = scratch_.token_ends[token] - start;
         if (direct() && count > 0) continue;
-        kernels_.add_rows({scratch_.results, shape_.dtype,
-                           scratch_.wave_columns, scratch_.token_rows + start},
-                          count, columns, y.At(token, column));
+        kernels_.add_rows(
+            {scratch_.results, shape_.dtype, scratch_.wave_columns,
+             scratch_.token_rows + start},
+            count,
+            kComing ? std::min<int64_t>(count, rows_ - start - count) : 0,
+            columns, y.At(token, column));
       }
     };
     ParallelForRows(Stage::kCombine, last - first, token_bytes, combine);
@@ -231,7 +243,7 @@ class Layer {
 
   // Whether this many columns of every row outgrow the cores' own caches.
   bool Overflows(int columns) const {
-    return rows_ * columns * SizeOf(shape_.dtype) > kBypassBytes;
+    return rows_ * columns * SizeOf(shape_.dtype) > kMaxCachedBytes;
   }
 
   const void* MatrixOf(const Matrices& stack, const Group& group) const {
@@ -265,21 +277,6 @@ class Layer {
   int64_t rows_ = 0;           // In the current batch.
 };
 
-// XLA maps large buffers afresh for each execution, and faulting them in 4 KiB
-// at a time can take as long as the layer's arithmetic.
-void PreferHugePages([[maybe_unused]] void* data,
-                     [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t start = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t first = RoundUp(start, kHugePage);
-  const uintptr_t last = (start + bytes) / kHugePage * kHugePage;
-  if (first + 2 * kHugePage <= last && kAdvise) {
-    madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-  }
-#endif
-}
-
 }  // namespace
 
 size_t Backend::MoeScratchBytes(const MoeShape& shape) {
@@ -289,11 +286,9 @@ size_t Backend::MoeScratchBytes(const MoeShape& shape) {
 }
 
 void Backend::Moe(const MoeProblem& problem, void* scratch_memory) {
-  const MoeShape& shape = problem.shape;
   Arena arena(scratch_memory);
-  const Scratch scratch(shape, arena);
-  PreferHugePages(scratch_memory, arena.bytes());
-  PreferHugePages(problem.y, shape.tokens * shape.output * SizeOf(shape.dtype));
+  const Scratch scratch(problem.shape, arena);
+
   Layer(problem, scratch).Run();
 }
 

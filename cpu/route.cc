@@ -8,8 +8,8 @@
 #include "common/routing.h"
 #include "cpu/backend.h"
 #include "cpu/dispatch.h"
+#include "cpu/gemm.h"
 #include "cpu/kernels.h"
-#include "cpu/product.h"
 #include "cpu/thread_pool.h"
 
 namespace jax_moe::cpu {

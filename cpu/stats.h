@@ -12,9 +12,9 @@ namespace jax_moe::cpu {
 
 using Clock = std::chrono::steady_clock;
 
-enum class Stage { kRoute, kSort, kMultiply, kCombine, kRows };
-inline constexpr std::array kStageNames = {"route", "sort", "multiply",
-                                           "combine", "rows"};
+enum class Stage { kRoute, kSort, kPages, kMultiply, kCombine, kRows };
+inline constexpr std::array kStageNames = {"route",    "sort",    "pages",
+                                           "multiply", "combine", "rows"};
 
 // How often something happened, and how long it took in all.
 struct alignas(64) Tally {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "cpu/product.h"
+#include "cpu/gemm.h"
 
 namespace jax_moe::cpu {
 

@@ -13,6 +13,14 @@ namespace jax_moe::cpu {
 namespace {
 
 struct AmxModel : GenericIsa<16> {
+  static JAX_MOE_INLINE void Interleave(Words low, Words high,
+                                        Words (&pairs)[2]) {
+    Halves a[2], b[2];
+    memcpy(a, &low, sizeof a);
+    memcpy(b, &high, sizeof b);
+    for (int i = 0; i < 2; ++i) pairs[i] = Extend(a[i]) | Extend(b[i]) << 16;
+  }
+
   static JAX_MOE_INLINE Floats DotPairs(Floats sums, Words a, Words b) {
     sums += Floats(a & 0xffff0000) * Floats(b & 0xffff0000);
     return sums + Floats(a << 16) * Floats(b << 16);

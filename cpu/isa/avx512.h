@@ -108,6 +108,16 @@ struct Avx512Bf16Vectors : Avx512Vectors {
     return Halves(_mm512_cvtneps_pbh(values));
   }
 
+  // Unpacking works within 128 bits, so the inputs are spread out first.
+  static JAX_MOE_INLINE void Interleave(Words low, Words high,
+                                        Words (&pairs)[2]) {
+    const __m512i spread = _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7);
+    const __m512i a = _mm512_permutexvar_epi64(spread, __m512i(low));
+    const __m512i b = _mm512_permutexvar_epi64(spread, __m512i(high));
+    pairs[0] = Words(_mm512_unpacklo_epi16(a, b));
+    pairs[1] = Words(_mm512_unpackhi_epi16(a, b));
+  }
+
   static JAX_MOE_INLINE Floats DotPairs(Floats sums, Words a, Words b) {
     return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
   }

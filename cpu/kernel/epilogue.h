@@ -8,10 +8,10 @@
 #include <type_traits>
 
 #include "common/activation.h"
+#include "cpu/gemm.h"
 #include "cpu/kernel/math.h"
 #include "cpu/kernel/prefetcher.h"
 #include "cpu/kernel/vector.h"
-#include "cpu/product.h"
 
 namespace jax_moe::cpu {
 
@@ -39,11 +39,11 @@ void RunEpilogue(const Task& task, const PanelSums& panel, Columns columns) {
   using Floats = typename Isa::Floats;
   constexpr int kVectors = kPanelColumns / Isa::kLanes;
   // Copies, which the compiler knows that the stores leave alone.
-  const Epilogue epilogue = task.product->epilogue;
+  const Epilogue epilogue = task.gemm->epilogue;
   const auto [first, rows, offset, all_sums, matrix_stride] = panel;
   const int64_t first_row = task.first_row + first;
   const int column = task.first_column + offset;
-  const int matrices = task.product->weights.matrices();
+  const int matrices = task.gemm->weights.matrices();
   const Activation activation =
       epilogue.activation ? *epilogue.activation : Activation{};
 
@@ -52,7 +52,7 @@ void RunEpilogue(const Task& task, const PanelSums& panel, Columns columns) {
     for (int v = 0; v < kVectors; ++v) {
       const int at = column + v * Isa::kLanes;
       bias[matrix][v] =
-          LoadBias<Isa>(epilogue.bias[matrix], at, task.product->n - at);
+          LoadBias<Isa>(epilogue.bias[matrix], at, task.gemm->n - at);
     }
   }
 
@@ -90,7 +90,7 @@ void RunEpilogue(const Task& task, const PanelSums& panel, Columns columns) {
 
 template <typename Isa>
 void RunEpilogue(const Task& task, const PanelSums& panel) {
-  const Epilogue& epilogue = task.product->epilogue;
+  const Epilogue& epilogue = task.gemm->epilogue;
   const int columns = task.columns - panel.column;
   WithType(epilogue.out.dtype, [&]<typename Out>(Out) {
     if (columns < kPanelColumns) {
@@ -108,7 +108,7 @@ void RunEpilogue(const Task& task, const PanelSums& panel) {
 template <typename Isa>
 void Emit(const Task& task, const PanelSums& panel) {
   if (!task.partial) return RunEpilogue<Isa>(task, panel);
-  const int matrices = task.product->weights.matrices();
+  const int matrices = task.gemm->weights.matrices();
   for (int matrix = 0; matrix < matrices; ++matrix) {
     memcpy(task.partial + panel.column * matrices * task.rows +
                (matrix * task.rows + panel.row) * kPanelColumns,
@@ -120,7 +120,7 @@ void Emit(const Task& task, const PanelSums& panel) {
 template <typename Isa>
 void FinishParts(const Task& task, int parts, int64_t stride) {
   const int matrix_stride = task.rows * kPanelColumns;
-  const int panel_size = task.product->weights.matrices() * matrix_stride;
+  const int panel_size = task.gemm->weights.matrices() * matrix_stride;
   float* sums = task.partial;
   for (int column = 0; column < task.columns; column += kPanelColumns) {
     for (int at = 0; at < panel_size; at += Isa::kLanes) {
@@ -133,7 +133,7 @@ void FinishParts(const Task& task, int parts, int64_t stride) {
     RunEpilogue<Isa>(task, {0, task.rows, column, sums, matrix_stride});
     sums += panel_size;
   }
-  if (task.product->epilogue.bypass_cache) Isa::Fence();
+  if (task.gemm->epilogue.bypass_cache) Isa::Fence();
 }
 
 }  // namespace jax_moe::cpu

@@ -2,7 +2,7 @@
 // multiplier takes, each of which covers kDepth consecutive values of k:
 //
 //   AlongDepth    kLanes consecutive words of one row or transposed column
-//   AlongColumns  one word for each of kLanes consecutive columns
+//   AlongColumns  one word for each of 2 * kLanes consecutive columns
 //   MulAdd        sums + the lane-wise product of two vectors of words
 //
 // What lies beyond the edge of a matrix is never read and decodes as zero.
@@ -31,9 +31,13 @@ struct Widened {
   }
 
   template <typename Columns, typename Depth>
-  static JAX_MOE_INLINE Words AlongColumns(const T* from, int64_t /*stride*/,
-                                           Columns columns, Depth depth) {
-    return depth > 0 ? Words(Load<Isa>(from, columns)) : Words{};
+  static JAX_MOE_INLINE void AlongColumns(const T* from, int64_t /*stride*/,
+                                          Columns columns, Depth depth,
+                                          Words (&words)[2]) {
+    words[0] = words[1] = Words{};
+    if (!(depth > 0)) return;
+    words[0] = Words(Load<Isa>(from, columns));
+    words[1] = Words(Load<Isa>(from + Isa::kLanes, columns - Isa::kLanes));
   }
 
   static JAX_MOE_INLINE Floats MulAdd(Floats sums, Words a, Words b) {
@@ -56,13 +60,13 @@ struct Pairs {
   }
 
   template <typename Columns, typename Depth>
-  static JAX_MOE_INLINE Words AlongColumns(const BF16* from, int64_t stride,
-                                           Columns columns, Depth depth) {
-    using Halves = typename Isa::Halves;
-    Words words = {};
-    if (depth > 0) words = Isa::Extend(LoadBits<Isa, Halves>(from, columns));
-    if (depth > 1) words |= Words(Load<Isa>(from + stride, columns));
-    return words;
+  static JAX_MOE_INLINE void AlongColumns(const BF16* from, int64_t stride,
+                                          Columns columns, Depth depth,
+                                          Words (&words)[2]) {
+    Isa::Interleave(
+        depth > 0 ? LoadBits<Isa, Words>(from, columns) : Words{},
+        depth > 1 ? LoadBits<Isa, Words>(from + stride, columns) : Words{},
+        words);
   }
 
   static JAX_MOE_INLINE Floats MulAdd(Floats sums, Words a, Words b) {

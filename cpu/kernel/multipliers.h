@@ -1,17 +1,18 @@
 // The innermost loops: a few packed rows times one decoded panel. A multiplier
 // takes up to kRows rows a call, packed in strips of kStripRows, and ticks the
-// prefetcher once a step. It lives for one task.
+// prefetcher once a step. It also replaces the panel with `next`, if that has
+// any depth. It lives for one task.
 
 #ifndef JAX_MOE_CPU_KERNEL_MULTIPLIERS_H_
 #define JAX_MOE_CPU_KERNEL_MULTIPLIERS_H_
 
 #include <cstdint>
 
+#include "cpu/gemm.h"
 #include "cpu/kernel/formats.h"
 #include "cpu/kernel/packing.h"
 #include "cpu/kernel/prefetcher.h"
 #include "cpu/kernel/vector.h"
-#include "cpu/product.h"
 
 namespace jax_moe::cpu {
 
@@ -19,11 +20,14 @@ struct PanelProduct {
   const uint32_t* packed;  // The first strip, at the panel's first step.
   int strip_words;         // From one strip to the next.
   int rows;
-  const uint32_t* panel;
+  uint32_t* panel;
   int columns;
-  int words;    // Of k.
-  float* sums;  // [row][kPanelColumns]
-  bool add;     // To `sums`, which are otherwise overwritten.
+  int words;     // Of k.
+  float* sums;   // [row][kPanelColumns]
+  bool add;      // To `sums`, which are otherwise overwritten.
+  bool resume;   // The call before had the same sums, and `suspend`.
+  bool suspend;  // The next call has the same sums, and nothing reads them
+                 // first.
 };
 
 // Sums in vector registers.
@@ -34,9 +38,12 @@ class VectorMultiplier {
   using Isa = typename Format::Isa;
   static constexpr int kRows = Isa::kRegisterRows;
   static constexpr int kStripRows = kRows;
-  static constexpr int kPanelSteps = 8;  // A 16 KiB panel.
+  static constexpr int kMaxPanelSteps = 8;  // A 16 KiB panel.
 
-  void Multiply(const PanelProduct& product, Prefetcher& prefetcher) {
+  static constexpr int kDecodeTicks = 1;  // For each step of a panel.
+
+  void Multiply(const PanelProduct& product, const PanelSource<Format>& next,
+                Prefetcher& prefetcher) {
     WithConstant<kRows>(product.rows, [&](auto rows) {
       for (int column = 0; column < product.columns;
            column += 2 * Isa::kLanes) {
@@ -47,6 +54,7 @@ class VectorMultiplier {
         }
       }
     });
+    if (next.depth > 0) next.DecodeFrom(0, product.panel, prefetcher);
   }
 
  private:
@@ -105,25 +113,39 @@ class TileMultiplier {
   using Format = Pairs<Isa>;
   static constexpr int kStripRows = 16;
   static constexpr int kRows = 2 * kStripRows;
-  static constexpr int kPanelSteps = 8;
+  static constexpr int kMaxTileSteps = 16;
+  static inline const int& kMaxPanelSteps = kMaxTileSteps;
 
-  void Multiply(const PanelProduct& product, Prefetcher& prefetcher) {
+  static constexpr int kDecodeTicks = 0;
+
+  void Multiply(const PanelProduct& product, const PanelSource<Format>& next,
+                Prefetcher& prefetcher) {
+    // The vector units are idle while the tiles work, so each step of the panel
+    // is replaced as soon as the tiles have loaded it.
+    const int overlapped = next.columns < kPanelColumns || !kFuse
+                               ? 0
+                               : Min(next.depth / kStepDepth<Format>,
+                                     CeilDiv(product.words, kStepWords));
     const bool tall = product.rows > kStripRows;
     if (product.columns > kTileColumns) {
-      tall ? Run<true, true>(product, prefetcher)
-           : Run<false, true>(product, prefetcher);
+      tall ? Run<true, true>(product, next, overlapped, prefetcher)
+           : Run<false, true>(product, next, overlapped, prefetcher);
     } else {
-      tall ? Run<true, false>(product, prefetcher)
-           : Run<false, false>(product, prefetcher);
+      tall ? Run<true, false>(product, next, overlapped, prefetcher)
+           : Run<false, false>(product, next, overlapped, prefetcher);
+    }
+    if (next.depth > overlapped * kStepDepth<Format>) {
+      next.DecodeFrom(overlapped, product.panel, prefetcher);
     }
   }
 
  private:
+  static constexpr int kFuse = 1;
   static constexpr int kTileColumns = 16;
   static constexpr int kRowBytes = 4 * kStepWords;
   static constexpr int kPanelRowBytes = 4 * kPanelColumns;
   static constexpr int kRowHint = 1;
-  static constexpr int kRowAhead = 0;
+
   static_assert(kRowMultiple % kStripRows == 0);
 
   template <int kTile>
@@ -150,45 +172,54 @@ class TileMultiplier {
     } else {
       tiles_.template Load<kTile>(packed, kRowBytes);
     }
-    if (kRowAhead) {
-      JAX_MOE_UNROLL
-      for (int i = 0; i < 16; ++i) {
-        __builtin_prefetch(packed + kRowAhead * 256 + i * 16, 0, 3);
-      }
+  }
+
+  template <bool kTall, bool kWide>
+  JAX_MOE_INLINE void Step(const uint32_t* packed, int strip_words,
+                           const uint32_t* panel) {
+    LoadRows<4>(packed);
+    tiles_.template Load<6>(panel, kPanelRowBytes);
+    tiles_.template Dot<0, 4, 6>();
+    if constexpr (kWide) {
+      tiles_.template Load<7>(panel + kTileColumns, kPanelRowBytes);
+      tiles_.template Dot<1, 4, 7>();
+    }
+    if constexpr (kTall) {
+      LoadRows<5>(packed + strip_words);
+      tiles_.template Dot<2, 5, 6>();
+      if constexpr (kWide) tiles_.template Dot<3, 5, 7>();
     }
   }
 
   template <bool kTall, bool kWide>
-  void Run(const PanelProduct& product, Prefetcher& shared_prefetcher) {
+  void Run(const PanelProduct& product, const PanelSource<Format>& shared_next,
+           int overlapped, Prefetcher& shared_prefetcher) {
     // Copies stay in registers across the tile instructions' memory barriers.
-    auto [packed, strip_words, rows, panel, columns, words, sums, add] =
-        product;
+    auto [packed, strip_words, rows, panel, columns, words, sums, add, resume,
+          suspend] = product;
+    const PanelSource<Format> next = shared_next;
     Prefetcher prefetcher = shared_prefetcher;
-    Begin<0>(sums, add);
-    if constexpr (kWide) Begin<1>(sums, add);
-    if constexpr (kTall) Begin<2>(sums, add);
-    if constexpr (kTall && kWide) Begin<3>(sums, add);
-    for (int word = 0; word < words; word += kStepWords) {
-      LoadRows<4>(packed);
-      tiles_.template Load<6>(panel, kPanelRowBytes);
-      tiles_.template Dot<0, 4, 6>();
-      if constexpr (kWide) {
-        tiles_.template Load<7>(panel + kTileColumns, kPanelRowBytes);
-        tiles_.template Dot<1, 4, 7>();
-      }
-      if constexpr (kTall) {
-        LoadRows<5>(packed + strip_words);
-        tiles_.template Dot<2, 5, 6>();
-        if constexpr (kWide) tiles_.template Dot<3, 5, 7>();
-      }
+    if (!resume) {
+      Begin<0>(sums, add);
+      if constexpr (kWide) Begin<1>(sums, add);
+      if constexpr (kTall) Begin<2>(sums, add);
+      if constexpr (kTall && kWide) Begin<3>(sums, add);
+    }
+    for (int step = 0; step * kStepWords < words; ++step) {
+      Step<kTall, kWide>(packed, strip_words, panel);
       prefetcher.Tick();
+      if (step < overlapped) {
+        next.Decode(step * kStepDepth<Format>, Plenty{}, Plenty{}, panel);
+      }
       packed += kStripRows * kStepWords;
       panel += kStepWords * kPanelColumns;
     }
-    End<0>(sums);
-    if constexpr (kWide) End<1>(sums);
-    if constexpr (kTall) End<2>(sums);
-    if constexpr (kTall && kWide) End<3>(sums);
+    if (!suspend) {
+      End<0>(sums);
+      if constexpr (kWide) End<1>(sums);
+      if constexpr (kTall) End<2>(sums);
+      if constexpr (kTall && kWide) End<3>(sums);
+    }
     shared_prefetcher = prefetcher;
   }
 

@@ -6,9 +6,9 @@
 
 #include <cstdint>
 
+#include "cpu/gemm.h"
 #include "cpu/kernel/prefetcher.h"
 #include "cpu/kernel/vector.h"
-#include "cpu/product.h"
 
 namespace jax_moe::cpu {
 
@@ -23,22 +23,25 @@ inline constexpr int kStepDepth = kStepWords * Format::kDepth;
 template <typename Format, int kStripRows>
 void PackRows(const Task& task, int first_k, int depth, uint32_t* packed) {
   using Isa = typename Format::Isa;
-  const int strip_words =
-      CeilDiv(depth, kStepDepth<Format>) * kStripRows * kStepWords;
-  for (int row = 0; row < task.rows; ++row) {
-    const auto* from = static_cast<const typename Format::Element*>(
-        task.product->rows.At(task.first_row + row, first_k));
-    uint32_t* to =
-        packed + row / kStripRows * strip_words + row % kStripRows * kStepWords;
+  using Element = typename Format::Element;
+  for (int first = 0; first < task.rows; first += kStripRows) {
+    const int rows = Min(kStripRows, task.rows - first);
+    const Element* from[kStripRows];
+    for (int row = 0; row < rows; ++row) {
+      from[row] = static_cast<const Element*>(
+          task.gemm->rows.At(task.first_row + first + row, first_k));
+    }
     ForEachStep<kStepDepth<Format>>(
         depth, [&](int k, auto left) JAX_MOE_INLINE_LAMBDA {
-          JAX_MOE_UNROLL
-          for (int word = 0; word < kStepWords; word += Isa::kLanes) {
-            const int at = word * Format::kDepth;
-            StoreBits<Isa>(to + word,
-                           Format::AlongDepth(from + k + at, left - at));
+          for (int row = 0; row < rows; ++row) {
+            JAX_MOE_UNROLL
+            for (int word = 0; word < kStepWords; word += Isa::kLanes) {
+              const int at = word * Format::kDepth;
+              StoreBits<Isa>(packed + row * kStepWords + word,
+                             Format::AlongDepth(from[row] + k + at, left - at));
+            }
           }
-          to += kStripRows * kStepWords;
+          packed += kStripRows * kStepWords;
         });
   }
 }
@@ -49,15 +52,17 @@ JAX_MOE_INLINE void DecodeStep(const typename Format::Element* from,
                                int64_t stride, Columns columns, Depth depth,
                                uint32_t* to) {
   using Isa = typename Format::Isa;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (int word = 0; word < kStepWords; ++word) {
     JAX_MOE_UNROLL
-    for (int column = 0; column < kPanelColumns; column += Isa::kLanes) {
+    for (int column = 0; column < kPanelColumns; column += 2 * Isa::kLanes) {
       if (!(columns > column)) break;
-      StoreBits<Isa>(
-          to + word * kPanelColumns + column,
-          Format::AlongColumns(from + column, stride, columns - column,
-                               depth - word * Format::kDepth));
+      typename Isa::Words words[2];
+      Format::AlongColumns(from + column, stride, columns - column,
+                           depth - word * Format::kDepth, words);
+      StoreBits<Isa>(to + word * kPanelColumns + column, words[0]);
+      StoreBits<Isa>(to + word * kPanelColumns + column + Isa::kLanes,
+                     words[1]);
     }
     from += Format::kDepth * stride;
   }
@@ -91,31 +96,46 @@ JAX_MOE_INLINE void DecodeTransposedStep(const typename Format::Element* from,
   }
 }
 
-// Decodes `depth` values of up to kPanelColumns columns as
-// [word][kPanelColumns], ticking once a step. Whole vectors of columns past the
-// last are left as they were: no sum that is used depends on them.
-template <typename Format, bool kTransposed>
-void DecodePanel(const typename Format::Element* from, int64_t stride,
-                 int columns, int depth, uint32_t* panel,
-                 Prefetcher& shared_prefetcher) {
-  Prefetcher prefetcher = shared_prefetcher;  // Stays in registers.
-  const auto decode = [&](auto columns_left) JAX_MOE_INLINE_LAMBDA {
-    ForEachStep<kStepDepth<Format>>(
-        depth, [&](int k, auto left) JAX_MOE_INLINE_LAMBDA {
-          prefetcher.Tick();
-          uint32_t* to = panel + k / Format::kDepth * kPanelColumns;
-          if constexpr (kTransposed) {
-            DecodeTransposedStep<Format>(from + k, stride, columns_left, left,
-                                         to);
-          } else {
-            DecodeStep<Format>(from + k * stride, stride, columns_left, left,
-                               to);
-          }
-        });
-  };
-  columns >= kPanelColumns ? decode(Plenty{}) : decode(columns);
-  shared_prefetcher = prefetcher;
-}
+// Up to kPanelColumns columns of a matrix, which decode as
+// [word][kPanelColumns]. Whole vectors of columns past the last are left as
+// they were: no sum that is used depends on them.
+template <typename Format>
+struct PanelSource {
+  static constexpr int kStep = kStepDepth<Format>;
+
+  template <typename Columns, typename Depth>
+  JAX_MOE_INLINE void Decode(int k, Columns columns_left, Depth depth_left,
+                             uint32_t* to) const {
+    if (transposed) {
+      DecodeTransposedStep<Format>(data + k, stride, columns_left, depth_left,
+                                   to);
+    } else {
+      DecodeStep<Format>(data + k * stride, stride, columns_left, depth_left,
+                         to);
+    }
+  }
+
+  // Decodes every step from `first_step` on, and ticks once for each.
+  void DecodeFrom(int first_step, uint32_t* panel,
+                  Prefetcher& prefetcher) const {
+    const PanelSource source = *this;  // Stays in registers.
+    for (int k = first_step * kStep; k < source.depth; k += kStep) {
+      prefetcher.Tick();
+      uint32_t* to = panel + k / Format::kDepth * kPanelColumns;
+      if (source.columns == kPanelColumns && source.depth - k >= kStep) {
+        source.Decode(k, Plenty{}, Plenty{}, to);
+      } else {
+        source.Decode(k, source.columns, source.depth - k, to);
+      }
+    }
+  }
+
+  const typename Format::Element* data;
+  int64_t stride;
+  bool transposed;
+  int columns;
+  int depth;  // Zero for no panel.
+};
 
 }  // namespace jax_moe::cpu
 

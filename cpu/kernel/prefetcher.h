@@ -73,7 +73,7 @@ class Prefetcher {
 
  private:
   static constexpr int kRunBytes = 4 * kLineBytes;
-  static constexpr int kStreams = 4;
+  static constexpr int kStreams = 8;
 
   const char** next_;
   const char** end_;

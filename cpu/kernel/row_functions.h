@@ -3,42 +3,47 @@
 #ifndef JAX_MOE_CPU_KERNEL_ROW_FUNCTIONS_H_
 #define JAX_MOE_CPU_KERNEL_ROW_FUNCTIONS_H_
 
-#include <math.h>
-
+#include <cfloat>
 #include <cstdint>
 #include <type_traits>
 
 #include "common/routing.h"
+#include "cpu/gemm.h"
 #include "cpu/kernel/math.h"
+#include "cpu/kernel/prefetcher.h"
 #include "cpu/kernel/vector.h"
-#include "cpu/product.h"
 
 namespace jax_moe::cpu {
 
 template <typename Isa>
 class RowFunctions {
  public:
-  static void AddRows(const Rows<const void>& rows, int count, int columns,
-                      void* out) {
+  static void AddRows(const Rows<const void>& rows, int count, int coming,
+                      int columns, void* out) {
     WithType(rows.dtype, [&]<typename T>(T) {
       const Rows<const void> from = rows;
-      ForEachStep<kStep>(
-          columns, [&](int column, auto left) JAX_MOE_INLINE_LAMBDA {
-            Floats sums[kChains] = {};
-            for (int row = 0; row < count; ++row) {
-              const T* values =
-                  static_cast<const T*>(from.data) + from.Offset(row, column);
-              JAX_MOE_UNROLL
-              for (int v = 0; v < kChains; ++v) {
-                sums[v] += Load<Isa>(values + v * kLanes, left - v * kLanes);
-              }
-            }
-            JAX_MOE_UNROLL
-            for (int v = 0; v < kChains; ++v) {
-              Store<Isa>(static_cast<T*>(out) + column + v * kLanes, sums[v],
-                         left - v * kLanes);
-            }
-          });
+      ForEachStep<kStep>(columns, [&](int column,
+                                      auto left) JAX_MOE_INLINE_LAMBDA {
+        for (int row = count; row < count + coming; ++row) {
+          for (int at = 0; at < kStep * int{sizeof(T)}; at += kLineBytes) {
+            PrefetchToL2(from.data, from.Offset(row, column) * sizeof(T) + at);
+          }
+        }
+        Floats sums[kChains] = {};
+        for (int row = 0; row < count; ++row) {
+          const T* values =
+              static_cast<const T*>(from.data) + from.Offset(row, column);
+          JAX_MOE_UNROLL
+          for (int v = 0; v < kChains; ++v) {
+            sums[v] += Load<Isa>(values + v * kLanes, left - v * kLanes);
+          }
+        }
+        JAX_MOE_UNROLL
+        for (int v = 0; v < kChains; ++v) {
+          Store<Isa>(static_cast<T*>(out) + column + v * kLanes, sums[v],
+                     left - v * kLanes);
+        }
+      });
     });
   }
 
@@ -110,11 +115,12 @@ class RowFunctions {
     return join(join(chains[0], chains[1]), join(chains[2], chains[3]));
   }
 
-  // Passes over a NaN, which then shows in the sum of exponentials.
+  // Passes over a NaN, which then shows in the sum of exponentials. Starts from
+  // the lowest finite float, so that a run of -inf adds zero to that sum.
   template <typename T>
   static JAX_MOE_INLINE float MaxOf(const T* values, int64_t size) {
     const Floats lanes = Reduce(
-        values, size, -INFINITY, [](Floats x) { return x; },
+        values, size, -FLT_MAX, [](Floats x) { return x; },
         [](Floats max, Floats x) { return x > max ? x : max; });
     float max = lanes[0];
     for (int lane = 1; lane < kLanes; ++lane)

@@ -8,11 +8,11 @@
 #include <cstdint>
 #include <cstring>
 
+#include "cpu/gemm.h"
 #include "cpu/kernel/epilogue.h"
 #include "cpu/kernel/packing.h"
 #include "cpu/kernel/prefetcher.h"
 #include "cpu/kernel/vector.h"
-#include "cpu/product.h"
 #include "cpu/workspace.h"
 
 namespace jax_moe::cpu {
@@ -24,7 +24,7 @@ class StreamGemm {
  public:
   StreamGemm(const Task& task, Workspace& workspace)
       : task_(task),
-        weights_(task.product->weights),
+        weights_(task.gemm->weights),
         packed_(workspace.rows),
         sums_(workspace.sums),
         column_sums_(weights_.matrices() * kRows) {}
@@ -156,30 +156,33 @@ class StreamGemm {
     ForEachStep<kPanelColumns>(
         task_.columns, [&](int column, auto left) JAX_MOE_INLINE_LAMBDA {
           JAX_MOE_UNROLL
-          for (int at = 0; at < kPanelColumns; at += Isa::kLanes) {
+          for (int at = 0; at < kPanelColumns; at += 2 * Isa::kLanes) {
             if (!(left > at)) break;
-            Floats added[kRows] = {};
+            Floats added[kRows][2] = {};
             JAX_MOE_UNROLL
             for (int stream = 0; stream < kStreams; ++stream) {
               const Element* source = sources[stream] + column + at;
               for (int k = 0; k < Format::kDepth; ++k) {
-                if (at % kLineElements == 0) {
-                  PrefetchToL2(source, ahead + k * stride * sizeof(Element));
+                for (int i = 0; i < 2 * Isa::kLanes; i += Isa::kLanes) {
+                  if ((at + i) % kLineElements != 0) continue;
+                  PrefetchToL2(source,
+                               ahead + (k * stride + i) * sizeof(Element));
                 }
               }
-              const Words weights =
-                  Format::AlongColumns(source, stride, left - at, depth);
+              Words weights[2];
+              Format::AlongColumns(source, stride, left - at, depth, weights);
               JAX_MOE_UNROLL
-              for (int row = 0; row < kRows; ++row) {
-                added[row] =
-                    Format::MulAdd(added[row], values[stream][row], weights);
+              for (int i = 0; i < 2 * kRows; ++i) {
+                Floats& sum = added[i / 2][i % 2];
+                sum =
+                    Format::MulAdd(sum, values[stream][i / 2], weights[i % 2]);
               }
             }
             JAX_MOE_UNROLL
-            for (int row = 0; row < kRows; ++row) {
-              float* to =
-                  sums + column * column_sums + row * kPanelColumns + at;
-              Store<Isa>(to, Load<Isa>(to) + added[row]);
+            for (int i = 0; i < 2 * kRows; ++i) {
+              float* to = sums + column * column_sums + i / 2 * kPanelColumns +
+                          at + i % 2 * Isa::kLanes;
+              Store<Isa>(to, Load<Isa>(to) + added[i / 2][i % 2]);
             }
           }
         });

@@ -20,11 +20,10 @@ static constexpr int kStreamRows = 4;
 static constexpr int kTransposedStreamRows = 4;
 
 template <typename Multiplier>
-void MultiplyWith(const Task& task, Workspace& workspace) {
-  if (task.product->m > (task.product->weights.transposed
-                             ? kTransposedStreamRows
-                             : kStreamRows)) {
-    return PanelGemm<Multiplier>(task, workspace).Run();
+void MultiplyWith(const Task& task, TaskQueue& queue, Workspace& workspace) {
+  if (task.gemm->m >
+      (task.gemm->weights.transposed ? kTransposedStreamRows : kStreamRows)) {
+    return PanelGemm<Multiplier>(task, workspace).Run(queue);
   }
   WithConstant<kMaxStreamRows>(task.rows, [&](auto rows) {
     StreamGemm<typename Multiplier::Format, rows.value>(task, workspace).Run();
@@ -34,18 +33,18 @@ void MultiplyWith(const Task& task, Workspace& workspace) {
 // An Isa with `Tiles` multiplies bfloat16 on them, and one with `DotPairs` in
 // pairs. Everything else is widened to float32.
 template <typename Isa>
-void Multiply(const Task& task, Workspace& workspace) {
-  WithType(task.product->rows.dtype, [&]<typename T>(T) {
+void Multiply(const Task& task, TaskQueue& queue, Workspace& workspace) {
+  WithType(task.gemm->rows.dtype, [&]<typename T>(T) {
     constexpr bool kIsBF16 = std::is_same_v<T, BF16>;
     if constexpr (kIsBF16 && requires { typename Isa::Tiles; }) {
-      MultiplyWith<TileMultiplier<Isa>>(task, workspace);
+      MultiplyWith<TileMultiplier<Isa>>(task, queue, workspace);
     } else if constexpr (kIsBF16 && requires { &Isa::DotPairs; }) {
-      MultiplyWith<VectorMultiplier<Pairs<Isa>>>(task, workspace);
+      MultiplyWith<VectorMultiplier<Pairs<Isa>>>(task, queue, workspace);
     } else {
-      MultiplyWith<VectorMultiplier<Widened<Isa, T>>>(task, workspace);
+      MultiplyWith<VectorMultiplier<Widened<Isa, T>>>(task, queue, workspace);
     }
   });
-  if (task.product->epilogue.bypass_cache) Isa::Fence();
+  if (task.gemm->epilogue.bypass_cache) Isa::Fence();
 }
 
 template <typename Isa>

@@ -1,8 +1,8 @@
 // The unit of work of the CPU's one GEMM core: a matrix product with a row
 // source, a weight source and an epilogue. Strides are in elements.
 
-#ifndef JAX_MOE_CPU_PRODUCT_H_
-#define JAX_MOE_CPU_PRODUCT_H_
+#ifndef JAX_MOE_CPU_GEMM_H_
+#define JAX_MOE_CPU_GEMM_H_
 
 #include <cstddef>
 #include <cstdint>
@@ -59,18 +59,21 @@ struct Epilogue {
   Bias bias[2] = {};
   const Activation* activation = nullptr;  // Needed with two matrices.
   const float* scale_after = nullptr;
-  bool bypass_cache = false;  // For results too large to stay in a cache.
+  bool bypass_cache = false;  // For more than kMaxCachedBytes of results.
 };
 
+// More than this will not stay in the cores' own caches until it is read.
+static constexpr int kMaxCachedBytes = 8388608;
+
 // [m, k] times [k, n].
-struct Product {
+struct Gemm {
   int64_t m;
   int n;
   int k;
   Rows<const void> rows;
   Weights weights;
   Epilogue epilogue;
-  int after = -1;  // An earlier product of the group that writes `rows`.
+  int after = -1;  // An earlier gemm of the group that writes `rows`.
 };
 
 // The kernels work on panels of this many columns: two AMX tiles, and one cache
@@ -85,7 +88,7 @@ inline constexpr int kMaxTaskSums = 1 << 19;
 
 // One thread's piece of a product.
 struct Task {
-  const Product* product;
+  const Gemm* gemm;
   int64_t first_row;
   int rows;
   int first_column;
@@ -95,8 +98,20 @@ struct Task {
   // Where a task that covers only part of k leaves its sums, as
   // [panel][matrix][row][kPanelColumns]. Null when it runs the epilogue.
   float* partial;
+  bool previewed;  // By the thread's previous task.
+};
+
+// Where a thread's tasks come from.
+class TaskQueue {
+ public:
+  // Takes the thread's next task early, so that the present one can start to
+  // fetch its operands. Null if none is left. At most once in a task.
+  virtual const Task* Preview() = 0;
+
+ protected:
+  ~TaskQueue() = default;
 };
 
 }  // namespace jax_moe::cpu
 
-#endif  // JAX_MOE_CPU_PRODUCT_H_
+#endif  // JAX_MOE_CPU_GEMM_H_

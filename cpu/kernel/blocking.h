@@ -1,0 +1,161 @@
+// How one task is cut up to fit the caches. From the outside in:
+//
+//   chunk  a range of k whose packed rows stay in L2
+//   block  a rectangle of one matrix, fetched to L2 during the block before it
+//   panel  kPanelColumns columns of a block, decoded and then multiplied by
+//          every row of the task
+
+#ifndef JAX_MOE_CPU_KERNEL_BLOCKING_H_
+#define JAX_MOE_CPU_KERNEL_BLOCKING_H_
+
+#include <cstdint>
+
+#include "cpu/gemm.h"
+#include "cpu/kernel/packing.h"
+#include "cpu/kernel/prefetcher.h"
+#include "cpu/kernel/vector.h"
+
+namespace jax_moe::cpu {
+
+// Relative to its task. Past the last block, `depth` is not positive.
+struct Block {
+  int matrix;
+  int column;
+  int columns;
+  int k;
+  int depth;
+};
+
+template <typename Multiplier>
+class Blocking {
+ public:
+  using Format = typename Multiplier::Format;
+  using Element = typename Format::Element;
+  static constexpr int kStep = kStepDepth<Format>;
+
+  explicit Blocking(const Task& task)
+      : task_(task), weights_(task.gemm->weights) {
+    // The panel's depth decides how sums round, so it depends on the product
+    // and not on how that was cut into tasks.
+    int steps = weights_.transposed ? kTransposedMinSteps : kMinSteps;
+    while (steps < Multiplier::kMaxPanelSteps &&
+           steps * kRowsPerStep < task.gemm->m)
+      steps *= 2;
+    steps = Min(steps, Multiplier::kMaxPanelSteps);
+    panel_depth_ = steps * kStep;
+    const int panel_words =
+        RoundUp(task.rows, Multiplier::kStripRows) * steps * kStepWords;
+    const int panels = CeilDiv(task.depth, panel_depth_);
+    const int chunks = CeilDiv(panels, Max(kChunkWords / panel_words, 1));
+    chunk_depth_ = CeilDiv(panels, chunks) * panel_depth_;
+
+    // A block is long in the direction in which the weights are contiguous.
+    const int elements =
+        (weights_.transposed ? kTransposedBlockBytes : kBlockBytes) /
+        sizeof(Element);
+    block_depth_ =
+        weights_.transposed
+            ? Min(chunk_depth_, RoundUp(elements / kPanelColumns, panel_depth_))
+            : panel_depth_;
+    const int widest = elements / Min(block_depth_, task.depth);
+    block_columns_ =
+        RoundUp(CeilDiv(task.columns, CeilDiv(task.columns, Max(widest, 1))),
+                kPanelColumns);
+  }
+
+  int panel_depth() const { return panel_depth_; }
+  bool has_one_chunk() const { return chunk_depth_ >= task_.depth; }
+  bool has_deep_blocks() const { return block_depth_ >= task_.depth; }
+
+  int ChunkStart(int k) const { return k - k % chunk_depth_; }
+
+  // What is left of the chunk that holds `k`.
+  int ChunkDepth(int k) const {
+    return Min(chunk_depth_ - k % chunk_depth_, task_.depth - k);
+  }
+
+  Block First() const { return BlockAt(0, 0, 0); }
+
+  // Down the chunk, to the next matrix, across the columns, to the next chunk.
+  Block After(const Block& block) const {
+    const auto [matrix, column, columns, k, depth] = block;
+    if (depth < ChunkDepth(k)) return BlockAt(matrix, column, k + depth);
+    if (matrix + 1 < weights_.matrices()) {
+      return BlockAt(matrix + 1, column, ChunkStart(k));
+    }
+    if (column + columns < task_.columns) {
+      return BlockAt(0, column + columns, ChunkStart(k));
+    }
+    return BlockAt(0, 0, k + depth);
+  }
+
+  PanelSource<Format> PanelAt(int matrix, int k, int column) const {
+    return {WeightsAt(matrix, k, column), weights_.stride, weights_.transposed,
+            Min(kPanelColumns, task_.columns - column),
+            Min(panel_depth_, task_.depth - k)};
+  }
+
+  const Element* WeightsAt(int matrix, int k, int column) const {
+    return static_cast<const Element*>(weights_.data[matrix]) +
+           weights_.Offset(task_.first_k + k, task_.first_column + column);
+  }
+
+  void ListWeights(const Block& block, Prefetcher& prefetcher) const {
+    int rows = weights_.transposed ? block.columns : block.depth;
+    int length = weights_.transposed ? block.depth : block.columns;
+    int64_t stride = weights_.stride;
+    if (length == stride && length * sizeof(Element) < 256) {
+      length *= rows;
+      rows = 1;
+    }
+    const Element* first = WeightsAt(block.matrix, block.k, block.column);
+    prefetcher.Add(rows, length * sizeof(Element),
+                   [=](int row) { return first + row * stride; });
+  }
+
+  // Lists rows [first, last) of the chunk that starts at `k`.
+  void ListRows(int k, int first, int last, Prefetcher& prefetcher) const {
+    prefetcher.Add(last - first, ChunkDepth(k) * sizeof(Element), [&](int row) {
+      return task_.gemm->rows.At(task_.first_row + first + row,
+                                 task_.first_k + k);
+    });
+  }
+
+  // Each block of a chunk lists its share of the next chunk's rows.
+  void ListNextRows(const Block& block, Prefetcher& prefetcher) const {
+    const int start = ChunkStart(block.k);
+    const int64_t depth = ChunkDepth(start), matrices = weights_.matrices();
+    if (start + depth == task_.depth) return;
+    const int64_t area = depth * task_.columns * matrices;
+    const int64_t from =
+        depth * block.column * matrices +
+        (depth * block.matrix + block.k - start) * block.columns;
+    const int64_t to = from + int64_t{block.depth} * block.columns;
+    ListRows(start + depth, task_.rows * from / area, task_.rows * to / area,
+             prefetcher);
+  }
+
+ private:
+  static constexpr int kChunkWords = 196608;
+  static constexpr int kBlockBytes = 262144;
+  static constexpr int kTransposedBlockBytes = 131072;
+  static constexpr int kMinSteps = 2;
+  static constexpr int kTransposedMinSteps = 4;
+  static constexpr int kRowsPerStep = 10;
+
+  Block BlockAt(int matrix, int column, int k) const {
+    return {matrix, column, Min(block_columns_, task_.columns - column), k,
+            Min(block_depth_, ChunkDepth(k))};
+  }
+
+  const Task& task_;
+  const Weights& weights_;
+  int panel_depth_;
+  int chunk_depth_;
+  int block_depth_;
+  int block_columns_;
+};
+
+}  // namespace jax_moe::cpu
+
+#endif  // JAX_MOE_CPU_KERNEL_BLOCKING_H_
