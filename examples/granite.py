@@ -13,6 +13,7 @@ from flax import nnx
 from jax import Array
 from safetensors import safe_open
 
+import jax_moe
 from jax_moe.nnx import MoE
 
 # For each layer, the keys and the values so far: two `[kv heads, length, head size]` arrays.
@@ -69,7 +70,16 @@ class Dense(nnx.Module):
         self.weight = nnx.Param(values * size_in**-0.5)
 
     def __call__(self, x: Array) -> Array:
-        return jnp.dot(x.astype(DTYPE), self.weight[...].T, preferred_element_type=jnp.float32)
+        def xla(x: Array, weight: Array) -> Array:
+            return jnp.dot(x, weight.T, preferred_element_type=jnp.float32)
+
+        def ours(x: Array, weight: Array) -> Array:
+            return jax_moe.grouped_gemm(
+                [x], [weight], transposed=True, preferred_element_type=jnp.float32
+            )[0]
+
+        # On the CPU, XLA would convert the whole matrix to float32 on every call.
+        return jax.lax.platform_dependent(x.astype(DTYPE), self.weight[...], cpu=ours, default=xla)
 
 
 def rms_norm(config: Config, rngs: nnx.Rngs) -> nnx.RMSNorm:
