@@ -53,10 +53,11 @@ class Blocking {
     const int elements =
         (weights_.transposed ? kTransposedBlockBytes : kBlockBytes) /
         sizeof(Element);
+    const int narrowest =
+        weights_.transposed ? kPanelColumns : Max(task.columns, kPanelColumns);
     block_depth_ =
-        weights_.transposed
-            ? Min(chunk_depth_, RoundUp(elements / kPanelColumns, panel_depth_))
-            : panel_depth_;
+        Min(chunk_depth_,
+            Max(elements / narrowest / panel_depth_, 1) * panel_depth_);
     const int widest = elements / Min(block_depth_, task.depth);
     block_columns_ =
         RoundUp(CeilDiv(task.columns, CeilDiv(task.columns, Max(widest, 1))),
@@ -76,13 +77,11 @@ class Blocking {
 
   Block First() const { return BlockAt(0, 0, 0); }
 
-  // Down the chunk, to the next matrix, across the columns, to the next chunk.
+  // To the next matrix, down the chunk, across the columns, to the next chunk.
   Block After(const Block& block) const {
     const auto [matrix, column, columns, k, depth] = block;
-    if (depth < ChunkDepth(k)) return BlockAt(matrix, column, k + depth);
-    if (matrix + 1 < weights_.matrices()) {
-      return BlockAt(matrix + 1, column, ChunkStart(k));
-    }
+    if (matrix + 1 < weights_.matrices()) return BlockAt(matrix + 1, column, k);
+    if (depth < ChunkDepth(k)) return BlockAt(0, column, k + depth);
     if (column + columns < task_.columns) {
       return BlockAt(0, column + columns, ChunkStart(k));
     }
@@ -129,7 +128,8 @@ class Blocking {
     const int64_t area = depth * task_.columns * matrices;
     const int64_t from =
         depth * block.column * matrices +
-        (depth * block.matrix + block.k - start) * block.columns;
+        ((block.k - start) * matrices + block.matrix * block.depth) *
+            block.columns;
     const int64_t to = from + int64_t{block.depth} * block.columns;
     ListRows(start + depth, task_.rows * from / area, task_.rows * to / area,
              prefetcher);

@@ -36,14 +36,7 @@ class StreamGemm {
     for (int k = 0, depth; k < task_.depth; k += depth) {
       depth = Min(kChunkDepth, task_.depth - k);
       PackRows<Format, kRows>(task_, task_.first_k + k, depth, packed_);
-      for (int matrix = 0; matrix < weights_.matrices(); ++matrix) {
-        const Element* from =
-            static_cast<const Element*>(weights_.data[matrix]) +
-            weights_.Offset(task_.first_k + k, task_.first_column);
-        float* sums = sums_ + matrix * kMatrixSums;
-        weights_.transposed ? StreamColumns(from, depth, sums)
-                            : StreamDepth(from, depth, sums);
-      }
+      weights_.transposed ? StreamColumns(k, depth) : StreamDepth(k, depth);
     }
     for (int column = 0; column < task_.columns; column += kPanelColumns) {
       Emit<Isa>(task_,
@@ -67,16 +60,25 @@ class StreamGemm {
   static constexpr int kDepthAheadBytes = 2048;
   static_assert(kRows * kChunkDepth <= Workspace::kRowWords);
 
+  JAX_MOE_INLINE const Element* WeightsAt(int matrix, int k) const {
+    return static_cast<const Element*>(weights_.data[matrix]) +
+           weights_.Offset(task_.first_k + k, task_.first_column);
+  }
+
   // Weights are [n, k]: a stream is a range of columns, and each is a dot
   // product with each row.
-  void StreamColumns(const Element* from, int depth, float* sums) {
+  void StreamColumns(int k, int depth) {
     const int share = task_.columns / kColumnStreams;
-    for (int column = 0; column < share; ++column) {
-      DotColumns<kColumnStreams>(from, depth, column, share, sums);
-    }
-    for (int column = share * kColumnStreams; column < task_.columns;
-         ++column) {
-      DotColumns<1>(from, depth, column, 0, sums);
+    for (int matrix = 0; matrix < weights_.matrices(); ++matrix) {
+      const Element* from = WeightsAt(matrix, k);
+      float* sums = sums_ + matrix * kMatrixSums;
+      for (int column = 0; column < share; ++column) {
+        DotColumns<kColumnStreams>(from, depth, column, share, sums);
+      }
+      for (int column = share * kColumnStreams; column < task_.columns;
+           ++column) {
+        DotColumns<1>(from, depth, column, 0, sums);
+      }
     }
   }
 
@@ -121,18 +123,27 @@ class StreamGemm {
   }
 
   // Weights are [k, n]: a stream is a range of k, and each word of it adds a
-  // multiple of its weights to each row's sums.
-  void StreamDepth(const Element* from, int depth, float* sums) {
+  // multiple of its weights to each row's sums. The matrices take turns, since
+  // fused gate and up matrices share their rows.
+  void StreamDepth(int k, int depth) {
     const int word_bytes = task_.columns * Format::kDepth * sizeof(Element);
     const int64_t ahead = CeilDiv(kDepthAheadBytes, word_bytes) *
                           Format::kDepth * weights_.stride * sizeof(Element);
     const int share = depth / Format::kDepth / kDepthStreams;
+    const int matrices = weights_.matrices();
+    const Element* from[2] = {WeightsAt(0, k), WeightsAt(matrices - 1, k)};
     for (int word = 0; word < share; ++word) {
-      AddWords<kDepthStreams>(from, word, share, Plenty{}, ahead, sums);
+      for (int matrix = 0; matrix < matrices; ++matrix) {
+        AddWords<kDepthStreams>(from[matrix], word, share, Plenty{}, ahead,
+                                sums_ + matrix * kMatrixSums);
+      }
     }
     for (int word = share * kDepthStreams; word * Format::kDepth < depth;
          ++word) {
-      AddWords<1>(from, word, 0, depth - word * Format::kDepth, ahead, sums);
+      for (int matrix = 0; matrix < matrices; ++matrix) {
+        AddWords<1>(from[matrix], word, 0, depth - word * Format::kDepth, ahead,
+                    sums_ + matrix * kMatrixSums);
+      }
     }
   }
 
