@@ -1,6 +1,7 @@
 """A Mixture-of-Experts block for Flax NNX. Needs the `flax` extra."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -132,8 +133,10 @@ class MoE(nnx.Module):
             "rngs": rngs,
         }
         # Logits are float32: rounding them would change which experts are picked.
-        scorer = functools.partial(nnx.Linear, hidden_size, dtype=jnp.float32, **common)
-        experts = functools.partial(
+        scorer: Callable[..., nnx.Linear] = functools.partial(
+            nnx.Linear, hidden_size, dtype=jnp.float32, **common
+        )
+        experts: Callable[..., ExpertParams] = functools.partial(
             ExpertParams,
             activation=activation,
             gated=gated,
