@@ -63,7 +63,7 @@ struct Epilogue {
 };
 
 // More than this will not stay in the cores' own caches until it is read.
-static constexpr int kMaxCachedBytes = 8388608;
+inline constexpr int kMaxCachedBytes = 8 << 20;
 
 // [m, k] times [k, n].
 struct Gemm {
@@ -83,7 +83,7 @@ inline constexpr int kPanelColumns = 32;
 // Limits of a task, which size a thread's workspace. Sums are counted on whole
 // panels and with rows rounded up to kRowMultiple.
 inline constexpr int kRowMultiple = 16;
-inline constexpr int kMaxTaskRows = 1024;
+inline constexpr int kMaxTaskRows = 384;
 inline constexpr int kMaxTaskSums = 1 << 19;
 
 // One thread's piece of a product.

@@ -20,10 +20,9 @@ struct Kernels {
   // `task.partial`, and runs the epilogue on them.
   void (*finish_parts)(const Task& task, int parts, int64_t stride);
 
-  // out = the sum of the first `count` of `rows`, in their order. The `coming`
-  // rows after them are prefetched.
-  void (*add_rows)(const Rows<const void>& rows, int count, int coming,
-                   int columns, void* out);
+  // out = the sum of the first `count` of `rows`, in their order.
+  void (*add_rows)(const Rows<const void>& rows, int count, int columns,
+                   void* out);
 
   // Functions of one row of `size` values.
   void (*widen)(const void* row, DType dtype, int64_t size, float* out);

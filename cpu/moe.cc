@@ -24,12 +24,10 @@
 namespace jax_moe::cpu {
 namespace {
 
-static constexpr int kBatchRowsPerExpert = 512;
-static constexpr int kMinBatchRows = 4096;
-static constexpr int kWaveBytes = 33554432;
-static constexpr int kMinWaveColumns = 1024;
-
-static constexpr int kComing = 1;
+constexpr int kBatchRowsPerExpert = 512;
+constexpr int kMinBatchRows = 4096;
+constexpr int kWaveBytes = 32 << 20;
+constexpr int kMinWaveColumns = 1024;  // Each wave packs the rows again.
 
 struct Scratch {
   Scratch(const MoeShape& shape, Arena& arena) {
@@ -230,12 +228,11 @@ class Layer {
         const int start = token == first ? 0 : scratch_.token_ends[token - 1];
         const int count = scratch_.token_ends[token] - start;
         if (direct() && count > 0) continue;
-        kernels_.add_rows(
-            {scratch_.results, shape_.dtype, scratch_.wave_columns,
-             scratch_.token_rows + start},
-            count,
-            kComing ? std::min<int64_t>(count, rows_ - start - count) : 0,
-            columns, y.At(token, column));
+        kernels_.add_rows({scratch_.results, shape_.dtype,
+                           scratch_.wave_columns, scratch_.token_rows + start},
+                          count,
+
+                          columns, y.At(token, column));
       }
     };
     ParallelForRows(Stage::kCombine, last - first, token_bytes, combine);

@@ -10,14 +10,12 @@
 
 namespace jax_moe::cpu {
 
-static constexpr int kAdvise = 2;
-
 void FaultIn([[maybe_unused]] const std::vector<Region>& regions) {
 #ifdef MADV_HUGEPAGE
   constexpr int64_t kHugePage = 2 << 20, kMinBytes = 4 * kHugePage;
   std::vector<char*> pages;
   for (const auto& [data, bytes] : regions) {
-    if (bytes < kMinBytes || !kAdvise) continue;
+    if (bytes < kMinBytes) continue;
     const uintptr_t start = reinterpret_cast<uintptr_t>(data);
     char* first = reinterpret_cast<char*>(RoundUp(start, kHugePage));
     const int64_t count =
@@ -25,7 +23,7 @@ void FaultIn([[maybe_unused]] const std::vector<Region>& regions) {
     if (madvise(first, count * kHugePage, MADV_HUGEPAGE) != 0) continue;
     for (int64_t i = 0; i < count; ++i) pages.push_back(first + i * kHugePage);
   }
-  if (pages.empty() || kAdvise < 2) return;
+  if (pages.empty()) return;
   // One thread for each page: all that fault on the same page clear one each.
   ParallelFor(Stage::kPages, pages.size(),
               [&](int64_t page, Workspace&) { *pages[page] = 0; });

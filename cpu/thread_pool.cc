@@ -31,7 +31,7 @@ namespace jax_moe::cpu {
 namespace {
 
 // Long enough to bridge the operations between two layers of a decoding step.
-static constexpr int kIdleMicroseconds = 300;
+constexpr int kIdleMicroseconds = 300;
 
 // Sets the thread's floating-point mode while it lives.
 class FlushSubnormals {

@@ -219,7 +219,8 @@ class PoolTest(parameterized.TestCase):
 
             def states():
                 threads = pathlib.Path("/proc/self/task").glob("*/stat")
-                return [s.split()[2] for s in map(pathlib.Path.read_text, threads) if "(jax_moe)" in s]
+                fields = [thread.read_text().split() for thread in threads]
+                return [state for _, name, state, *_ in fields if name == "(jax_moe)"]
 
             jax.block_until_ready(jax_moe.route(np.zeros((1, 64), np.float32), 8))
             assert states() == []

@@ -14,6 +14,7 @@
 #include "cpu/kernel/packing.h"
 #include "cpu/kernel/prefetcher.h"
 #include "cpu/kernel/vector.h"
+#include "cpu/workspace.h"
 
 namespace jax_moe::cpu {
 
@@ -39,9 +40,9 @@ class Blocking {
     // and not on how that was cut into tasks.
     int steps = weights_.transposed ? kTransposedMinSteps : kMinSteps;
     while (steps < Multiplier::kMaxPanelSteps &&
-           steps * kRowsPerStep < task.gemm->m)
+           steps * kRowsPerStep < task.gemm->m) {
       steps *= 2;
-    steps = Min(steps, Multiplier::kMaxPanelSteps);
+    }
     panel_depth_ = steps * kStep;
     const int panel_words =
         RoundUp(task.rows, Multiplier::kStripRows) * steps * kStepWords;
@@ -102,8 +103,9 @@ class Blocking {
   void ListWeights(const Block& block, Prefetcher& prefetcher) const {
     int rows = weights_.transposed ? block.columns : block.depth;
     int length = weights_.transposed ? block.depth : block.columns;
-    int64_t stride = weights_.stride;
-    if (length == stride && length * sizeof(Element) < 256) {
+    const int64_t stride = weights_.stride;
+    // Short rows with nothing between them are fetched as one.
+    if (length == stride && length * sizeof(Element) < Prefetcher::kRunBytes) {
       length *= rows;
       rows = 1;
     }
@@ -136,9 +138,14 @@ class Blocking {
   }
 
  private:
-  static constexpr int kChunkWords = 196608;
-  static constexpr int kBlockBytes = 262144;
-  static constexpr int kTransposedBlockBytes = 131072;
+  // A chunk, two blocks and the sums share a 2 MiB L2.
+  static constexpr int kChunkWords = 3 << 16;
+  static constexpr int kBlockBytes = 256 << 10;
+  static constexpr int kTransposedBlockBytes = 128 << 10;
+  static_assert(kChunkWords <= Workspace::kRowWords);
+
+  // A deep panel loads and stores each sum less often; a shallow one leaves the
+  // blocks of [k, n] weights wide. The more rows, the more the former counts.
   static constexpr int kMinSteps = 2;
   static constexpr int kTransposedMinSteps = 4;
   static constexpr int kRowsPerStep = 10;

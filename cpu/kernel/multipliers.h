@@ -113,8 +113,7 @@ class TileMultiplier {
   using Format = Pairs<Isa>;
   static constexpr int kStripRows = 16;
   static constexpr int kRows = 2 * kStripRows;
-  static constexpr int kMaxTileSteps = 16;
-  static inline const int& kMaxPanelSteps = kMaxTileSteps;
+  static constexpr int kMaxPanelSteps = 16;  // A 32 KiB panel.
 
   static constexpr int kDecodeTicks = 0;
 
@@ -122,7 +121,7 @@ class TileMultiplier {
                 Prefetcher& prefetcher) {
     // The vector units are idle while the tiles work, so each step of the panel
     // is replaced as soon as the tiles have loaded it.
-    const int overlapped = next.columns < kPanelColumns || !kFuse
+    const int overlapped = next.columns < kPanelColumns
                                ? 0
                                : Min(next.depth / kStepDepth<Format>,
                                      CeilDiv(product.words, kStepWords));
@@ -140,11 +139,9 @@ class TileMultiplier {
   }
 
  private:
-  static constexpr int kFuse = 1;
   static constexpr int kTileColumns = 16;
   static constexpr int kRowBytes = 4 * kStepWords;
   static constexpr int kPanelRowBytes = 4 * kPanelColumns;
-  static constexpr int kRowHint = 1;
 
   static_assert(kRowMultiple % kStripRows == 0);
 
@@ -165,19 +162,10 @@ class TileMultiplier {
     tiles_.template Store<kTile>(SumsOf<kTile>(sums), kPanelRowBytes);
   }
 
-  template <int kTile>
-  JAX_MOE_INLINE void LoadRows(const uint32_t* packed) {
-    if (kRowHint) {
-      tiles_.template LoadOnce<kTile>(packed, kRowBytes);
-    } else {
-      tiles_.template Load<kTile>(packed, kRowBytes);
-    }
-  }
-
   template <bool kTall, bool kWide>
   JAX_MOE_INLINE void Step(const uint32_t* packed, int strip_words,
                            const uint32_t* panel) {
-    LoadRows<4>(packed);
+    tiles_.template LoadOnce<4>(packed, kRowBytes);
     tiles_.template Load<6>(panel, kPanelRowBytes);
     tiles_.template Dot<0, 4, 6>();
     if constexpr (kWide) {
@@ -185,7 +173,7 @@ class TileMultiplier {
       tiles_.template Dot<1, 4, 7>();
     }
     if constexpr (kTall) {
-      LoadRows<5>(packed + strip_words);
+      tiles_.template LoadOnce<5>(packed + strip_words, kRowBytes);
       tiles_.template Dot<2, 5, 6>();
       if constexpr (kWide) tiles_.template Dot<3, 5, 7>();
     }

@@ -29,17 +29,14 @@ class PanelGemm {
         matrix_sums_(RoundUp(task.rows, kRowMultiple) * kPanelColumns) {}
 
   void Run(TaskQueue& queue) {
-    if (!task_.previewed && kWarm) {
-      Prefetcher prefetcher(workspace_);
-      blocking_.ListWeights(blocking_.First(), prefetcher);
-      prefetcher.Pace(1);
-      prefetcher.Tick();
-    }
-    Prefetcher idle(workspace_);
-    blocking_.PanelAt(0, 0, 0).DecodeFrom(0, workspace_.panel, idle);
+    Prefetcher opening(workspace_);
+    if (!task_.previewed) blocking_.ListWeights(blocking_.First(), opening);
+    opening.Pace(1);
+    blocking_.PanelAt(0, 0, 0).DecodeFrom(0, workspace_.panel, opening);
+
     for (Block block = blocking_.First(), next; block.depth > 0; block = next) {
       if (block.matrix == 0 && block.column == 0 &&
-          block.k == blocking_.ChunkStart(block.k) && !(kAblate & 8)) {
+          block.k == blocking_.ChunkStart(block.k)) {
         PackRows<Format, Multiplier::kStripRows>(task_, task_.first_k + block.k,
                                                  blocking_.ChunkDepth(block.k),
                                                  workspace_.rows);
@@ -54,25 +51,17 @@ class PanelGemm {
         blocking.ListRows(0, 0, coming->rows, prefetcher);
         blocking.ListWeights(blocking.First(), prefetcher);
       }
-      prefetcher.Pace(CeilDiv(block.columns, kPanelColumns) *
-                          CeilDiv(block.depth, kStep) *
-                          (Multiplier::kDecodeTicks +
-                           CeilDiv(task_.rows, Multiplier::kRows)) *
-                          kPace / 16 +
-                      1);
+      prefetcher.Pace(
+          CeilDiv(block.columns, kPanelColumns) * CeilDiv(block.depth, kStep) *
+          (Multiplier::kDecodeTicks + CeilDiv(task_.rows, Multiplier::kRows)));
       MultiplyBlock(block, next, prefetcher);
     }
-    EmitPending();
   }
 
  private:
   using Format = typename Multiplier::Format;
   using Isa = typename Format::Isa;
   static constexpr int kStep = kStepDepth<Format>;
-  static constexpr int kWarm = 1;
-  static constexpr int kDefer = 1;
-  static constexpr int kPace = 16;
-  static constexpr int kAblate = 0;
 
   // Finished sums give their place to the next, which keeps it in the cache.
   float* SumsOf(const Block& block, int column) const {
@@ -96,7 +85,7 @@ class PanelGemm {
       for (int k = block.k, depth; k < last_k; k += depth) {
         depth = Min(blocking_.panel_depth(), last_k - k);
         const bool deeper = k + depth < last_k;
-        PanelSource<Format> next =
+        const PanelSource<Format> next =
             deeper ? blocking_.PanelAt(block.matrix, k + depth, column)
             : column + kPanelColumns < last_column
                 ? blocking_.PanelAt(block.matrix, block.k,
@@ -105,7 +94,7 @@ class PanelGemm {
                 ? blocking_.PanelAt(next_block.matrix, next_block.k,
                                     next_block.column)
                 : PanelSource<Format>{};
-        if (kAblate & 1) next = {};
+
         MultiplyPanel(
             {.packed = workspace_.rows + (k - start) / kStep * kStripStep,
              .strip_words = strip_words,
@@ -129,28 +118,21 @@ class PanelGemm {
                                     Prefetcher& prefetcher) {
     static constexpr PanelSource<Format> kKeep = {};
     const bool finishes = ends_k && matrix == matrices_ - 1;
+    // Sums that are finished in one call can all use the same place.
     const bool fleeting = finishes && !all.add && matrices_ == 1;
     PanelProduct product = all;
     for (int row = 0; row < all.rows; row += Multiplier::kRows) {
-      float* sums =
-          all.sums +
-          (fleeting ? row % (2 * Multiplier::kRows) : row) * kPanelColumns;
-      if (sums == pending_.sums) EmitPending();
+      float* sums = all.sums + (fleeting ? 0 : row) * kPanelColumns;
+
       product.rows = Min(Multiplier::kRows, all.rows - row);
       product.sums = sums + matrix * matrix_sums_;
       multiplier_.Multiply(
           product, row + product.rows < all.rows ? kKeep : next, prefetcher);
       product.packed +=
           Multiplier::kRows / Multiplier::kStripRows * all.strip_words;
-      EmitPending();
-      if (finishes) pending_ = {row, product.rows, column, sums, matrix_sums_};
-      if (!kDefer) EmitPending();
+      if (finishes)
+        Emit<Isa>(task_, {row, product.rows, column, sums, matrix_sums_});
     }
-  }
-
-  JAX_MOE_INLINE void EmitPending() {
-    if (pending_.sums && !(kAblate & 4)) Emit<Isa>(task_, pending_);
-    pending_.sums = nullptr;
   }
 
   const Task& task_;
@@ -160,9 +142,6 @@ class PanelGemm {
   const int matrices_;
   const int matrix_sums_;  // Floats in the sums of one panel of one matrix.
   Multiplier multiplier_;
-  // Emitted one call late, while the next sums are still on their way to
-  // memory.
-  PanelSums pending_ = {};
 };
 
 }  // namespace jax_moe::cpu

@@ -21,6 +21,8 @@ JAX_MOE_INLINE void PrefetchToL2(const void* base, int64_t bytes) {
 // them as a list of short runs of cache lines.
 class Prefetcher {
  public:
+  static constexpr int kRunBytes = 4 * kLineBytes;
+
   JAX_MOE_INLINE explicit Prefetcher(Workspace& workspace)
       : next_(workspace.prefetch_runs),
         end_(next_),
@@ -72,7 +74,6 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int kRunBytes = 4 * kLineBytes;
   static constexpr int kStreams = 8;
 
   const char** next_;

@@ -18,32 +18,27 @@ namespace jax_moe::cpu {
 template <typename Isa>
 class RowFunctions {
  public:
-  static void AddRows(const Rows<const void>& rows, int count, int coming,
-                      int columns, void* out) {
+  static void AddRows(const Rows<const void>& rows, int count, int columns,
+                      void* out) {
     WithType(rows.dtype, [&]<typename T>(T) {
       const Rows<const void> from = rows;
-      ForEachStep<kStep>(columns, [&](int column,
-                                      auto left) JAX_MOE_INLINE_LAMBDA {
-        for (int row = count; row < count + coming; ++row) {
-          for (int at = 0; at < kStep * int{sizeof(T)}; at += kLineBytes) {
-            PrefetchToL2(from.data, from.Offset(row, column) * sizeof(T) + at);
-          }
-        }
-        Floats sums[kChains] = {};
-        for (int row = 0; row < count; ++row) {
-          const T* values =
-              static_cast<const T*>(from.data) + from.Offset(row, column);
-          JAX_MOE_UNROLL
-          for (int v = 0; v < kChains; ++v) {
-            sums[v] += Load<Isa>(values + v * kLanes, left - v * kLanes);
-          }
-        }
-        JAX_MOE_UNROLL
-        for (int v = 0; v < kChains; ++v) {
-          Store<Isa>(static_cast<T*>(out) + column + v * kLanes, sums[v],
-                     left - v * kLanes);
-        }
-      });
+      ForEachStep<kStep>(
+          columns, [&](int column, auto left) JAX_MOE_INLINE_LAMBDA {
+            Floats sums[kChains] = {};
+            for (int row = 0; row < count; ++row) {
+              const T* values =
+                  static_cast<const T*>(from.data) + from.Offset(row, column);
+              JAX_MOE_UNROLL
+              for (int v = 0; v < kChains; ++v) {
+                sums[v] += Load<Isa>(values + v * kLanes, left - v * kLanes);
+              }
+            }
+            JAX_MOE_UNROLL
+            for (int v = 0; v < kChains; ++v) {
+              Store<Isa>(static_cast<T*>(out) + column + v * kLanes, sums[v],
+                         left - v * kLanes);
+            }
+          });
     });
   }
 
@@ -57,7 +52,9 @@ class RowFunctions {
     return WithType(dtype, [&]<typename T>(T) {
       const T* values = static_cast<const T*>(row);
       const float max = MaxOf(values, size);
-      return SoftmaxNorm{max, SumOf(values, size, [=](Floats x) {
+      // The next row arrives while the exponentials are taken.
+      const int64_t ahead = Max<int64_t>(size * sizeof(T), kAheadBytes);
+      return SoftmaxNorm{max, SumOf(values, size, ahead, [=](Floats x) {
                            return Math<Isa>::Exp(x - max);
                          })};
     });
@@ -75,8 +72,10 @@ class RowFunctions {
   static float Sum(const void* row, DType dtype, int64_t size, bool squared) {
     return WithType(dtype, [&]<typename T>(T) {
       const T* values = static_cast<const T*>(row);
-      return squared ? SumOf(values, size, [](Floats x) { return x * x; })
-                     : SumOf(values, size, [](Floats x) { return x; });
+      return squared
+                 ? SumOf(values, size, kAheadBytes,
+                         [](Floats x) { return x * x; })
+                 : SumOf(values, size, kAheadBytes, [](Floats x) { return x; });
     });
   }
 
@@ -85,6 +84,7 @@ class RowFunctions {
   static constexpr int kLanes = Isa::kLanes;
   static constexpr int kChains = 4;  // Hides the latency of an addition.
   static constexpr int kStep = kChains * kLanes;
+  static constexpr int kAheadBytes = 4096;
 
   template <typename T, typename Out, typename Function>
   static JAX_MOE_INLINE void Map(const T* values, int64_t size, Out* out,
@@ -94,10 +94,12 @@ class RowFunctions {
     });
   }
 
-  // Joins term(value) over the row, lane by lane.
+  // Joins term(value) over the row, lane by lane, and prefetches `ahead` bytes
+  // further on.
   template <typename T, typename Term, typename Join>
   static JAX_MOE_INLINE Floats Reduce(const T* values, int64_t size,
-                                      float identity, Term term, Join join) {
+                                      int64_t ahead, float identity, Term term,
+                                      Join join) {
     Floats chains[kChains], lanes;
     for (Floats& chain : chains) chain = identity - Floats{};
     for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
@@ -105,6 +107,8 @@ class RowFunctions {
       JAX_MOE_UNROLL
       for (int v = 0; v < kChains; ++v) {
         if (!(left > v * kLanes)) break;
+        if (v * kLanes * sizeof(T) % kLineBytes == 0)
+          PrefetchToL2(values + at + v * kLanes, ahead);
         Floats x = term(Load<Isa>(values + at + v * kLanes, left - v * kLanes));
         if constexpr (!std::is_same_v<decltype(left), Plenty>) {
           x = lanes < float(left - v * kLanes) ? x : identity - Floats{};
@@ -120,7 +124,7 @@ class RowFunctions {
   template <typename T>
   static JAX_MOE_INLINE float MaxOf(const T* values, int64_t size) {
     const Floats lanes = Reduce(
-        values, size, -FLT_MAX, [](Floats x) { return x; },
+        values, size, kAheadBytes, -FLT_MAX, [](Floats x) { return x; },
         [](Floats max, Floats x) { return x > max ? x : max; });
     float max = lanes[0];
     for (int lane = 1; lane < kLanes; ++lane)
@@ -129,8 +133,9 @@ class RowFunctions {
   }
 
   template <typename T, typename Term>
-  static JAX_MOE_INLINE float SumOf(const T* values, int64_t size, Term term) {
-    return Isa::AddLanes(Reduce(values, size, 0, term,
+  static JAX_MOE_INLINE float SumOf(const T* values, int64_t size,
+                                    int64_t ahead, Term term) {
+    return Isa::AddLanes(Reduce(values, size, ahead, 0, term,
                                 [](Floats a, Floats b) { return a + b; }));
   }
 };

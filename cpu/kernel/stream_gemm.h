@@ -54,10 +54,10 @@ class StreamGemm {
   static constexpr int kMatrixSums = kRows * kPanelColumns;
   static constexpr int kLineElements = kLineBytes / sizeof(Element);
   static constexpr int kDepthStreams = 4;
+  // As many as leave the dot products in registers.
   static constexpr int kColumnStreams =
       kRows * 4 <= 2 * Isa::kRegisterRows ? 4 : 2;
-  static constexpr int kAheadBytes = 2048;
-  static constexpr int kDepthAheadBytes = 2048;
+  static constexpr int kAheadBytes = 2048;  // In each stream.
   static_assert(kRows * kChunkDepth <= Workspace::kRowWords);
 
   JAX_MOE_INLINE const Element* WeightsAt(int matrix, int k) const {
@@ -127,8 +127,8 @@ class StreamGemm {
   // fused gate and up matrices share their rows.
   void StreamDepth(int k, int depth) {
     const int word_bytes = task_.columns * Format::kDepth * sizeof(Element);
-    const int64_t ahead = CeilDiv(kDepthAheadBytes, word_bytes) *
-                          Format::kDepth * weights_.stride * sizeof(Element);
+    const int64_t ahead = CeilDiv(kAheadBytes, word_bytes) * Format::kDepth *
+                          weights_.stride * sizeof(Element);
     const int share = depth / Format::kDepth / kDepthStreams;
     const int matrices = weights_.matrices();
     const Element* from[2] = {WeightsAt(0, k), WeightsAt(matrices - 1, k)};

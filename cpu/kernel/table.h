@@ -16,13 +16,9 @@
 
 namespace jax_moe::cpu {
 
-static constexpr int kStreamRows = 4;
-static constexpr int kTransposedStreamRows = 4;
-
 template <typename Multiplier>
 void MultiplyWith(const Task& task, TaskQueue& queue, Workspace& workspace) {
-  if (task.gemm->m >
-      (task.gemm->weights.transposed ? kTransposedStreamRows : kStreamRows)) {
+  if (task.gemm->m > kMaxStreamRows) {
     return PanelGemm<Multiplier>(task, workspace).Run(queue);
   }
   WithConstant<kMaxStreamRows>(task.rows, [&](auto rows) {
