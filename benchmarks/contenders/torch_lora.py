@@ -62,8 +62,11 @@ def _bind(method: int, *operands: Sequence[Tensor]) -> Call:
     pointers = [tensor.data_ptr() for tensors in operands for tensor in tensors]
     arrays = (ctypes.c_int * len(sizes))(*sizes), (ctypes.c_void_p * len(pointers))(*pointers)
     call = functools.partial(_grouped_gemm(), method, len(operands[0]), *arrays)
-    if status := call():
-        raise RuntimeError(f"method {method} gave status {status}")
+    a, b, c = (tensors[-1] for tensors in operands)
+    c.zero_()
+    status, error = call(), torch_steps.relative_error(c, a.float() @ b.float())
+    if status or not error < torch.finfo(c.dtype).eps:
+        raise RuntimeError(f"method {method}: status {status}, error {error} on {a.shape, b.shape}")
     return call
 
 
@@ -82,6 +85,6 @@ def native(cell: LoraCell, library: str) -> Measure:
         return min((_bind(method, *operands) for method in METHODS[library]), key=burst)
 
     # Loads the libraries before any contender is timed.
-    tiny = [torch.zeros(8, 8, dtype=torch.bfloat16, device="cuda") for _ in range(3)]
+    tiny = [torch.ones(8, 8, dtype=torch.bfloat16, device="cuda") for _ in range(3)]
     fastest(*([tensor] for tensor in tiny))
     return lambda: _measure(cell, fastest, torch.cuda.synchronize)

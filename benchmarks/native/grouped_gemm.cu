@@ -136,7 +136,9 @@ extern "C" int GroupedGemm(Method method, int count, const GemmCoord* sizes,
   const Products products = {count, sizes, pointers};
   if (method == kCublas) return RunCublas(products);
   if (method == kCutlass16x32x64) {
-    return RunCutlassWithTile<GemmShape<16, 32, 64>, GemmShape<16, 16, 64>>(
+    // One warp: CUTLASS misreads a row-major B from warps under 32 columns
+    // wide.
+    return RunCutlassWithTile<GemmShape<16, 32, 64>, GemmShape<16, 32, 64>>(
         products);
   }
   return RunCutlassWithTile<GemmShape<32, 128, 32>, GemmShape<32, 32, 32>>(
