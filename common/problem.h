@@ -192,9 +192,10 @@ class HeldExperts {
 
   // The held expert that `id` names, or -1. Negative ids are always padding.
   JAX_MOE_INLINE int Find(int32_t id) const {
-    const int64_t expert = int64_t{id} - offset_;
-    return id >= 0 && expert >= 0 && expert < count_ ? static_cast<int>(expert)
-                                                     : -1;
+    // Wrapping is harmless: a true difference of -2^31 or more, and below 2^32,
+    // lands in [0, count_) only if it lies there.
+    const uint32_t expert = uint32_t(id) - uint32_t(offset_);
+    return id >= 0 && expert < uint32_t(count_) ? static_cast<int>(expert) : -1;
   }
 
   JAX_MOE_INLINE int Matrix(int expert) const { return first_matrix_ + expert; }

@@ -1,5 +1,4 @@
-// From a warp's sums to the output. wgmma and mma.sync lay their sums out
-// alike, so both kernels end here.
+// From a warp's sums to the output. Every kernel ends here.
 
 #ifndef JAX_MOE_CUDA_EPILOGUE_CUH_
 #define JAX_MOE_CUDA_EPILOGUE_CUH_
@@ -17,16 +16,19 @@ namespace jax_moe::gpu {
 inline constexpr int kWarpColumns = 16;
 inline constexpr int kGroupThreads = 4 * kWarpSize;  // Four warps span a block.
 
-// A thread's share of 16 columns by 16 rows.
-struct Chunk {
-  static constexpr int kSize = 8;
-
+// Where a chunk's values lie when it is a thread's share of 16 columns by 16
+// rows, as the tensor cores leave it.
+struct FragmentLayout {
   __device__ __forceinline__ static int Column(int i) {
     return Lane() / 4 + (i & 2) * 4;
   }
   __device__ __forceinline__ static int Row(int i) {
     return Lane() % 4 * 2 + (i & 1) + (i & 4) * 2;
   }
+};
+
+struct Chunk {
+  static constexpr int kSize = 8;
 
   template <typename Function>
   __device__ __forceinline__ static Chunk Of(Function function) {
@@ -104,12 +106,12 @@ struct Placement {
   int column[2];  // The warp's first, in each block.
 };
 
-template <int kChunks>
+template <typename Layout, int kChunks>
 __device__ __forceinline__ void ApplyFactors(const Placement& place,
                                              Sums<kChunks>& sums) {
   sums.ForChunks(place.tile.rows, [&](int chunk) {
     const Chunk factors = Chunk::Of([&](int i) {
-      return place.rows.factors[chunk * kChunkRows + Chunk::Row(i)];
+      return place.rows.factors[chunk * kChunkRows + Layout::Row(i)];
     });
     sums.block[0][chunk] = sums.block[0][chunk] * factors;
     sums.block[1][chunk] = sums.block[1][chunk] * factors;
@@ -117,20 +119,21 @@ __device__ __forceinline__ void ApplyFactors(const Placement& place,
 }
 
 // A gated result ends up in block 0.
-template <int kChunks>
+template <typename Layout, int kChunks>
 __device__ __forceinline__ void ApplyTransform(const Transform& transform,
                                                int columns,
                                                const Placement& place,
                                                Sums<kChunks>& sums) {
   const int rows = place.tile.rows;
-  if (transform.weights && transform.activated) ApplyFactors(place, sums);
+  if (transform.weights && transform.activated)
+    ApplyFactors<Layout>(place, sums);
 #pragma unroll
   for (int block = 0; block < 2; ++block) {
     const Bias& bias = transform.bias[block && transform.gated];
     if (!bias.data) continue;
     const Chunk terms = Chunk::Of([&](int i) {
       const int column =
-          min(place.column[block] + Chunk::Column(i), columns - 1);
+          min(place.column[block] + Layout::Column(i), columns - 1);
       return LoadFloat(bias.data, bias.dtype,
                        int64_t{place.tile.matrix} * columns + column);
     });
@@ -139,7 +142,8 @@ __device__ __forceinline__ void ApplyTransform(const Transform& transform,
       sum = Chunk::Of([&](int i) { return sum.at[i] + terms.at[i]; });
     });
   }
-  if (transform.weights && !transform.activated) ApplyFactors(place, sums);
+  if (transform.weights && !transform.activated)
+    ApplyFactors<Layout>(place, sums);
   if (!transform.activated) return;
 
   const auto gate = [&](const Activation& activation) {
@@ -172,24 +176,22 @@ __device__ __forceinline__ T* OutputRow(const Output& output,
              output.stride;
 }
 
-// Straight from registers: eight lanes write eight adjacent values, which for
-// floats is a whole sector.
-template <typename T, int kChunks>
-__device__ __forceinline__ void StoreDirectly(const Output& output,
-                                              const Placement& place,
-                                              int blocks,
-                                              const Sums<kChunks>& sums) {
+// Straight from registers: eight lanes write a whole sector.
+template <int kChunks>
+__device__ __forceinline__ void StoreFloats(const Output& output,
+                                            const Placement& place, int blocks,
+                                            const Sums<kChunks>& sums) {
   sums.ForChunks(place.tile.rows, [&](int chunk) {
 #pragma unroll
     for (int i : {0, 1, 4, 5}) {
-      const int row = chunk * kChunkRows + Chunk::Row(i);
+      const int row = chunk * kChunkRows + FragmentLayout::Row(i);
       if (row >= place.tile.rows) continue;
-      T* target = OutputRow<T>(output, place, row);
+      float* target = OutputRow<float>(output, place, row);
 #pragma unroll
       for (int block = 0; block < 2; ++block) {
 #pragma unroll
         for (int j : {i, i + 2}) {
-          const int column = place.column[block] + Chunk::Column(j);
+          const int column = place.column[block] + FragmentLayout::Column(j);
           if (block < blocks && column < output.columns)
             target[column] = sums.block[block][chunk].at[j];
         }
@@ -199,7 +201,8 @@ __device__ __forceinline__ void StoreDirectly(const Output& output,
 }
 
 // Rounds one block's sums into `staging`, a swizzled line for each row.
-// `Transposer::Store` writes four 8x8 matrices: see Chunk for their order.
+// `Transposer::Store` writes four 8x8 matrices: see FragmentLayout for their
+// order.
 template <typename T, typename Transposer, int kChunks>
 __device__ __forceinline__ void StageBlock(const Chunk (&block)[kChunks],
                                            int rows, std::byte* staging) {

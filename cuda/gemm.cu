@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <cstdint>
 
 #include "cuda/device.h"
@@ -11,6 +13,14 @@ namespace jax_moe::gpu {
 
 int RowsPerGroup(const Groups& groups) {
   return groups.sizes ? CeilDiv(int64_t{groups.rows}, groups.count) : 1;
+}
+
+int PassesPerTile(int steps, int64_t count, int64_t blocks) {
+  constexpr int kWorthFinding = 16;  // Steps.
+  constexpr int kTilesPerBlock = 4;  // To even out the load.
+  const int64_t passes = std::min<int64_t>(kWorthFinding / steps,
+                                           count / (kTilesPerBlock * blocks));
+  return std::bit_floor<uint64_t>(std::max<int64_t>(passes, 1));
 }
 
 int MaxTiles(const Gemm& gemm, const Tiling& tiling) {
@@ -32,6 +42,12 @@ int64_t UsefulBlocks(const Gemm& gemm, const Tiling& tiling) {
 
 void RunGemm(Chain& chain, const Gemm& request) {
   Gemm gemm = request;
+  // An identity is no activation, unless it is what puts the weights first.
+  Transform& transform = gemm.transform;
+  if (!transform.gated && !transform.weights &&
+      transform.activation.kind == ActivationKind::kIdentity &&
+      std::isinf(transform.activation.limit))
+    transform.activated = false;
   // One column lies the same way in both orientations, and loads wider as a
   // row.
   if (!gemm.transposed && gemm.weights[0].row_stride == 1) {
@@ -39,7 +55,7 @@ void RunGemm(Chain& chain, const Gemm& request) {
     for (Matrices& matrices : gemm.weights) matrices.row_stride = gemm.depth;
   }
   if (ChooseKernel(chain.device()).kernel == kWgmma && hopper::Supports(gemm) &&
-      1)
+      !mma::IsThin(chain.device(), gemm))
     return hopper::Run(chain, gemm);
   mma::Run(chain, gemm);
 }

@@ -8,7 +8,6 @@
 #define JAX_MOE_CUDA_GEMM_H_
 
 #include <cstdint>
-#include <cstdlib>
 
 #include "common/problem.h"
 
@@ -75,11 +74,30 @@ struct Gemm {
   int32_t* tile_counter;
 };
 
+// A tile is multiplied in one or more passes, side by side. Several passes
+// share the cost of finding the tile and listing its rows.
 struct Tiling {
+  // The product is exact: rows / 16 is below 2^27 and the divisor below 2^4.
+  JAX_MOE_INLINE unsigned RowTiles(unsigned group_rows) const {
+    return uint64_t{(group_rows + rows - 1) / 16 * 2} * inverse_chunks >> 32;
+  }
+
   int rows;  // The most in a tile; a multiple of 16.
+  int pass_columns;
   int columns;
   int column_tiles;
+  uint32_t inverse_chunks;  // 2^31 / (rows / 16), rounded up.
 };
+
+inline Tiling TilingOf(int rows, int pass_columns, int passes, int columns) {
+  return {rows, pass_columns, pass_columns * passes,
+          CeilDiv(columns, pass_columns * passes),
+          CeilDiv(1u << 31, rows / 16)};
+}
+
+// For passes of `steps` steps each, `count` in all, on `blocks` blocks at a
+// time.
+int PassesPerTile(int steps, int64_t count, int64_t blocks);
 
 // The mean height of a group, were every group in use.
 int RowsPerGroup(const Groups& groups);
@@ -91,16 +109,6 @@ int MaxTiles(const Gemm& gemm, const Tiling& tiling);
 int64_t UsefulBlocks(const Gemm& gemm, const Tiling& tiling);
 
 void RunGemm(Chain& chain, const Gemm& gemm);
-
-// Plain products that share nothing but their options. `scratch` holds as many
-// ListedProducts.
-struct ListedProduct {
-  Product product;
-  int first_tile;
-};
-
-void RunProducts(Chain& chain, const GroupedGemmProblem& problem,
-                 ListedProduct* scratch);
 
 }  // namespace jax_moe::gpu
 

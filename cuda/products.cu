@@ -7,6 +7,7 @@
 #include "cuda/backend.h"
 #include "cuda/gemm.h"
 #include "cuda/launch.cuh"
+#include "cuda/mma/plan.h"
 
 namespace jax_moe::gpu {
 namespace {
@@ -55,14 +56,15 @@ void Backend::RaggedDot(cudaStream_t stream, const RaggedDotProblem& problem,
 }
 
 size_t Backend::GroupedGemmScratchBytes(size_t products) {
-  return Arena::BytesFor<ListedProduct>(products);
+  return Arena::BytesFor<mma::ListedProduct>(products);
 }
 
 void Backend::GroupedGemm(cudaStream_t stream,
                           const GroupedGemmProblem& problem, void* scratch) {
   Chain chain(stream);
-  RunProducts(chain, problem,
-              Arena(scratch).Take<ListedProduct>(problem.products.size()));
+  mma::RunProducts(
+      chain, problem,
+      Arena(scratch).Take<mma::ListedProduct>(problem.products.size()));
 }
 
 }  // namespace jax_moe::gpu

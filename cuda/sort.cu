@@ -113,8 +113,9 @@ SortedSlots::SortedSlots(int slots, int experts, Arena& arena)
   // Every block reads all the blocks' sizes, so blocks are few; and the sizes
   // take no more room than the slots.
   constexpr int kMaxBlocks = 64;
-  slots_per_block = std::max<int64_t>(
-      {kBatch * kThreads, experts, CeilDiv(int64_t{slots}, kMaxBlocks)});
+  slots_per_block =
+      std::max<int64_t>({slots <= kBatch * kThreads ? slots : kThreads, experts,
+                         CeilDiv(int64_t{slots}, kMaxBlocks)});
   blocks = CeilDiv(int64_t{slots}, slots_per_block);
   block_sizes = arena.Take<int32_t>(blocks > 1 ? blocks * experts : 0);
   sizes = arena.Take<int32_t>(experts);

@@ -17,6 +17,8 @@ inline constexpr int kBlockColumns = 64;  // Output columns of one weight block.
 inline constexpr int kLineBytes = 128;  // One row of a block in shared memory.
 inline constexpr int kBlockBytes = kBlockColumns * kLineBytes;
 
+inline constexpr int kSwizzleBytes = 8 * kLineBytes;  // Its period.
+
 // Where 16-byte pack `pack` of a line lies, under TMA's 128-byte swizzle.
 __device__ __forceinline__ int Swizzled(int line, int pack) {
   return line * kLineBytes + ((pack ^ (line & 7)) << 4);
@@ -51,7 +53,7 @@ __device__ __forceinline__ Tile TileOfGroup(const Tiling& tiling, unsigned rows,
   if (rows <= tiling.rows)
     return {0, 0, static_cast<int>(rows),
             static_cast<int>(index * tiling.columns)};
-  const unsigned row_tiles = CeilDiv(rows, tiling.rows);
+  const unsigned row_tiles = tiling.RowTiles(rows);
   const unsigned panel =
       index / (kPanelRowTiles * tiling.column_tiles) * kPanelRowTiles;
   const unsigned height = min(kPanelRowTiles, row_tiles - panel);
@@ -66,13 +68,13 @@ __device__ __forceinline__ Tile TileOfGroup(const Tiling& tiling, unsigned rows,
           .column = static_cast<int>(index / height * tiling.columns)};
 }
 
-// Finds tiles by number, with no table: a whole warp walks the group sizes, 32
-// at a time, and keeps its place between calls.
+// Finds tiles by number, with no table: a whole warp walks the group sizes, up
+// to 256 at a time, and keeps its place between calls.
 class TileCursor {
  public:
   __device__ __forceinline__ TileCursor(const Groups& groups,
                                         const Tiling& tiling)
-      : groups_(groups), tiling_(tiling), held_(Prefetch(groups)) {}
+      : groups_(groups), tiling_(tiling), held_(groups.window) {}
 
   // False past the last tile. `index` never falls from one call to the next.
   __device__ __forceinline__ bool Find(unsigned index, Tile& tile) {
@@ -85,37 +87,8 @@ class TileCursor {
                   tiling_.columns};
       return true;
     }
-    const unsigned last = groups_.rows;
-    const auto add_rows = [last](unsigned a, unsigned b) {
-      return min(a + b, last);
-    };
-    for (; group_ < groups_.count; group_ += kWarpSize) {
-      const unsigned group = group_ + Lane();
-      const unsigned size =
-          group < groups_.count ? max(groups_.sizes[group], 0) : 0;
-      if (!__any_sync(kAllLanes, size)) continue;
-      const unsigned end = add_rows(row_, ScanLanes(size, add_rows));
-      const unsigned previous = __shfl_up_sync(kAllLanes, end, 1);
-      const unsigned begin = Lane() ? previous : row_;
-      const unsigned tiles =
-          held_.Find(group) >= 0 ? CeilDiv(end - begin, tiling_.rows) : 0;
-      const unsigned after = row_tile_ + __reduce_add_sync(kAllLanes, tiles);
-      if (row_tile >= after) {
-        row_ = FromLane(kWarpSize - 1, end), row_tile_ = after;
-        continue;
-      }
-      const unsigned tiles_end = row_tile_ + ScanLanes(tiles, Sum());
-      const int owner =
-          __ffs(__ballot_sync(kAllLanes, row_tile < tiles_end)) - 1;
-      tile = TileOfGroup(
-          tiling_, FromLane(owner, end - begin),
-          index - FromLane(owner, tiles_end - tiles) * tiling_.column_tiles);
-      tile.row += FromLane(owner, begin);
-      expert_ = held_.Find(group_ + owner);
-      tile.matrix = held_.Matrix(expert_);
-      return true;
-    }
-    return false;
+    if (groups_.count <= kWarpSize) return Walk<1>(index, row_tile, tile);
+    return Walk<8>(index, row_tile, tile);
   }
 
   // Fills in the rows of the tile just found, as far as `gemm` needs them.
@@ -136,16 +109,61 @@ class TileCursor {
   }
 
  private:
-  // Each step of the walk would otherwise wait for a load of its own.
-  __device__ __forceinline__ static const ExpertWindow& Prefetch(
-      const Groups& groups) {
-    constexpr int kSectorSizes = 8;
-    for (unsigned i = Lane() * kSectorSizes; groups.sizes && i < groups.count;
-         i += kWarpSize * kSectorSizes) {
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(
-          __cvta_generic_to_global(groups.sizes + i)));
+  // Each lane takes a run of kRun groups. Sums of rows stop at the last row.
+  template <int kRun>
+  __device__ __forceinline__ bool Walk(unsigned index, unsigned row_tile,
+                                       Tile& tile) {
+    const unsigned last = groups_.rows;
+    const auto add_rows = [last](unsigned a, unsigned b) {
+      return min(a + b, last);
+    };
+    for (; group_ < groups_.count; group_ += kRun * kWarpSize) {
+      const unsigned first = group_ + Lane() * kRun;
+      unsigned sizes[kRun], rows = 0;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i)
+        sizes[i] =
+            first + i < groups_.count ? max(groups_.sizes[first + i], 0) : 0;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) rows = add_rows(rows, sizes[i]);
+      const unsigned end = add_rows(row_, ScanLanes(rows, add_rows));
+      const unsigned previous = __shfl_up_sync(kAllLanes, end, 1),
+                     begin = Lane() ? previous : row_;
+      const auto tiles_of = [&](int i) {
+        return held_.Find(first + i) >= 0 ? tiling_.RowTiles(sizes[i]) : 0;
+      };
+      unsigned tiles = 0;
+#pragma unroll
+      for (unsigned i = 0, row = begin; i < kRun; row += sizes[i++]) {
+        sizes[i] = min(sizes[i], last - row);
+        tiles += tiles_of(i);
+      }
+      const unsigned tiles_end = row_tile_ + ScanLanes(tiles, Sum());
+      const unsigned past = __ballot_sync(kAllLanes, row_tile < tiles_end);
+      if (!past) {
+        row_ = FromLane(kWarpSize - 1, end),
+        row_tile_ = FromLane(kWarpSize - 1, tiles_end);
+        continue;
+      }
+      // The last group of the run that starts at or before the tile.
+      unsigned group = first, size = sizes[0], row = begin,
+               before = tiles_end - tiles;
+#pragma unroll
+      for (unsigned i = 1, next = before; i < kRun; ++i) {
+        next += tiles_of(i - 1);
+        if (next <= row_tile)
+          group = first + i, row += size, size = sizes[i], before = next;
+      }
+      const int owner = __ffs(past) - 1;
+      tile =
+          TileOfGroup(tiling_, FromLane(owner, size),
+                      index - FromLane(owner, before) * tiling_.column_tiles);
+      tile.row += FromLane(owner, row);
+      expert_ = held_.Find(FromLane(owner, group));
+      tile.matrix = held_.Matrix(expert_);
+      return true;
     }
-    return groups.window;
+    return false;
   }
 
   const Groups& groups_;

@@ -34,20 +34,28 @@ class Consumer {
 
   __device__ __forceinline__ void Run() {
     const Gemm& gemm = plan_.gemm;
-    pipe_.ForTiles([&](const Tile& tile) {
-      const int warp_column =
-          threadIdx.x % kGroupThreads / kWarpSize * kWarpColumns;
-      const Placement place = {
-          tile,
-          pipe_.Rows(),
-          {Column(tile, 0) + warp_column, Column(tile, 1) + warp_column}};
-      if (Column(tile, 0) >= gemm.output.columns) return SkipTile();
+    uint32_t passes = 0;
+    pipe_.ForPasses([&](const Tile& tile, bool) {
+      if (pipe_.TakeTurns()) {
+        const uint32_t pass = passes++;
+        if (pass % 2 != index_)
+          return pipe_.stage.Skip(pipe_.Steps(), plan_.layout.stages);
+        if (pass > 0) pipe_.control.turn[index_].wait((pass - 1) / 2 % 2);
+      }
+      if (Column(tile, 0) >= gemm.output.columns) return SkipPass();
       Sums<kChunks> sums;
       Multiply<1>(FromLane(0, CeilDiv(tile.rows, kChunkRows)), sums);
       const bool split = Size::kConsumers == 1 && plan_.splits > 1;
       if (split) GatherSplits(tile.rows, sums);
       if (!split || pipe_.Split() == 0) {
-        ApplyTransform(gemm.transform, gemm.output.columns, place, sums);
+        const int warp_column =
+            threadIdx.x % kGroupThreads / kWarpSize * kWarpColumns;
+        const Placement place = {
+            tile,
+            pipe_.Rows(),
+            {Column(tile, 0) + warp_column, Column(tile, 1) + warp_column}};
+        ApplyTransform<FragmentLayout>(gemm.transform, gemm.output.columns,
+                                       place, sums);
         Store(place, sums);
       }
       if (split) cute::cluster_wait();  // Shared memory outlives its readers.
@@ -59,7 +67,11 @@ class Consumer {
   static constexpr int kChunks = Size::kMaxRows / kChunkRows;
 
   __device__ __forceinline__ int Column(const Tile& tile, int block) const {
-    return pipe_.BlockColumn(tile, 2 * index_ + block);
+    return pipe_.BlockColumn(tile, FirstBlock() + block);
+  }
+
+  __device__ __forceinline__ int FirstBlock() const {
+    return pipe_.TakeTurns() ? 0 : 2 * index_;
   }
 
   __device__ __forceinline__ void SyncWarps() const {
@@ -74,9 +86,8 @@ class Consumer {
     if (Lane() == 0) pipe_.control.stage_empty[stage].arrive();
   }
 
-  __device__ __forceinline__ void SkipTile() {
-    for (int steps = pipe_.FirstStep(1) - pipe_.FirstStep(0); steps > 0;
-         --steps) {
+  __device__ __forceinline__ void SkipPass() {
+    for (int steps = pipe_.Steps(); steps > 0; --steps) {
       AwaitStage();
       __syncwarp();
       Release(pipe_.stage.index);
@@ -90,23 +101,24 @@ class Consumer {
     if constexpr (kUsed < kChunks) {
       if (chunks > kUsed) return Multiply<kUsed + 1>(chunks, sums);
     }
-    const int steps = pipe_.FirstStep(1) - pipe_.FirstStep(0);
+    const int steps = pipe_.Steps();
     int previous = -1, step = 0;
 #pragma unroll 1
     do {
       AwaitStage();
       // cp.async writes through the generic proxy, and wgmma reads through the
       // other.
-      if (plan_.gemm.rows.gather && plan_.fence)
-        cutlass::arch::fence_view_async_shared();
-      MultiplyStep<T, kTransposed, kUsed>(Lines(pipe_.StageWeights(2 * index_)),
-                                          Lines(pipe_.StageRows()), step > 0,
-                                          sums);
+      if (plan_.gemm.rows.gather) cutlass::arch::fence_view_async_shared();
+      MultiplyStep<T, kTransposed, kUsed>(
+          Lines(pipe_.StageWeights(FirstBlock())), Lines(pipe_.StageRows()),
+          step > 0, sums);
       cute::warpgroup_wait<1>();
       if (step > 0) Release(previous);
       previous = pipe_.stage.index;
       pipe_.stage.Advance(plan_.layout.stages);
     } while (++step < steps);
+    if (pipe_.TakeTurns() && Lane() == 0)
+      pipe_.control.turn[index_ ^ 1].arrive();
     AwaitSums<kUsed>(sums);
     Release(previous);
   }
@@ -153,21 +165,16 @@ class Consumer {
     const Output& output = plan_.gemm.output;
     const Tile& tile = place.tile;
     const int blocks = plan_.gemm.transform.gated ? 1 : 2;
-    if (output.is_float)
-      return StoreDirectly<float>(output, place, blocks, sums);
+    if (output.is_float) return StoreFloats(output, place, blocks, sums);
     const int tma_rows =
         plan_.store_by_tma ? tile.rows / kChunkRows * kChunkRows : 0;
-    const bool alternate = plan_.layout.staging_blocks == 2;
+    std::byte* staging = pipe_.shared + plan_.layout.staging_offset +
+                         index_ * plan_.tiling.rows * kLineBytes;
 #pragma unroll
     for (int block = 0; block < 2; ++block) {
       const int column = Column(tile, block);
       if (block >= blocks || column >= output.columns) break;
-      staging_block_ ^= alternate;
-      std::byte* staging =
-          pipe_.shared + plan_.layout.staging_offset +
-          (index_ * plan_.layout.staging_blocks + staging_block_) *
-              plan_.tiling.rows * kLineBytes;
-      alternate ? cute::tma_store_wait<1>() : cute::tma_store_wait<0>();
+      cute::tma_store_wait<0>();
       SyncWarps();
       StageBlock<T, StmatrixTransposer>(sums.block[block], tile.rows, staging);
       cute::tma_store_fence();
@@ -190,7 +197,6 @@ class Consumer {
   Pipeline<Size>& pipe_;
   const Plan& plan_;
   const int index_;
-  int staging_block_ = 0;
 };
 
 }  // namespace jax_moe::gpu::hopper

@@ -20,21 +20,29 @@ __global__ void __launch_bounds__((1 + Size::kConsumers) * kGroupThreads,
   constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
   static_assert((kProducerRegisters + 2 * kConsumerRegisters) * kGroupThreads <=
                 64 << 10);
-  extern __shared__ __align__(1024)
-      std::byte shared[];  // The swizzle's period.
+  extern __shared__ __align__(kSwizzleBytes) std::byte shared[];
   const Gemm& gemm = plan.gemm;
   Pipeline<Size> pipe(plan, shared);
   const int warp =
       FromLane(0, threadIdx.x / kWarpSize);  // Known to be uniform.
 
-  if (warp == 0) pipe.InitBarriers();
-  if (threadIdx.x == kWarpSize) {
+  if (warp == 0 &&
+      !gemm.await_groups) {  // The first thing that the scheduler will read.
+    const Groups& groups = gemm.groups;
+    const int32_t* first =
+        groups.sizes ? groups.sizes + min(8 * Lane(), groups.count - 1)
+                     : groups.ids + min(Lane(), groups.rows - 1);
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(first));
+  }
+  if (warp == 1) pipe.InitBarriers();
+  __syncthreads();
+  if (threadIdx.x == kGroupThreads) {
     cute::prefetch_tma_descriptor(&plan.weight_maps[0]);
     if (gemm.transform.gated)
       cute::prefetch_tma_descriptor(&plan.weight_maps[1]);
     if (!gemm.rows.gather) cute::prefetch_tma_descriptor(&plan.row_map);
+    if (plan.store_by_tma) cute::prefetch_tma_descriptor(&plan.output_map);
   }
-  __syncthreads();
   if (gemm.await_groups) AwaitPredecessor();
   AdmitSuccessor();
 

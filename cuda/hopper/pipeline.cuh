@@ -22,30 +22,34 @@ struct RingPlace {
     if (++index == size) index = 0, phase ^= 1;
   }
 
+  __device__ __forceinline__ void Skip(unsigned count, unsigned size) {
+    count += index;
+    index = count % size, phase ^= count / size % 2;
+  }
+
   int index = 0;
   uint32_t phase = 0;
 };
 
-template <typename Size>
 struct Control {
-  Tile tiles[Size::kTileSlots];  // One of no rows ends the kernel.
-  Barrier tile_full[Size::kTileSlots], tile_empty[Size::kTileSlots];
+  Tile tiles[kTileSlots];  // One of no rows ends the kernel.
+  Barrier tile_full[kTileSlots], tile_empty[kTileSlots];
   Barrier stage_full[kMaxStages], stage_empty[kMaxStages];
   Barrier tile_wanted;
+  Barrier turn[2];
 };
 
 // One thread's view, with its own place in the rings.
 template <typename Size>
 class Pipeline {
  public:
-  static constexpr int kWeightBlocks = 2 * Size::kConsumers;
   static constexpr int kConsumerWarps = 4 * Size::kConsumers;
 
   __device__ __forceinline__ Pipeline(const Plan& plan, std::byte* shared)
       : plan(plan),
         shared(shared),
-        control(*reinterpret_cast<Control<Size>*>(
-            shared + plan.layout.control_offset)) {}
+        control(
+            *reinterpret_cast<Control*>(shared + plan.layout.control_offset)) {}
 
   // By one warp.
   __device__ __forceinline__ void InitBarriers() const {
@@ -53,24 +57,33 @@ class Pipeline {
     const int i = Lane();
     if (i < kMaxStages) {
       control.stage_full[i].init(1 + row_loaders);
-      control.stage_empty[i].init(kConsumerWarps);
+      control.stage_empty[i].init(2 * WeightBlocks());
     }
-    if (i < Size::kTileSlots) {
+    if (i < kTileSlots) {
       control.tile_full[i].init(kWarpSize);
       control.tile_empty[i].init(1 + row_loaders + kConsumerWarps * kWarpSize);
     }
+    if (i < 2) control.turn[i].init(4);
     if (i == 0) control.tile_wanted.init(1);
-    cutlass::arch::fence_view_async_shared();
+    cutlass::arch::fence_barrier_init();
   }
 
-  // Runs `function` on each tile that the scheduler publishes.
+  // Runs `function` on each pass of each tile that the scheduler publishes. It
+  // gets the pass as a tile, and whether it is the tile's last.
   template <typename Function>
-  __device__ __forceinline__ void ForTiles(Function function) {
-    for (;; slot.Advance(Size::kTileSlots)) {
+  __device__ __forceinline__ void ForPasses(Function function) {
+    for (;; slot.Advance(kTileSlots)) {
       control.tile_full[slot.index].wait(slot.phase);
-      const Tile tile = control.tiles[slot.index];
+      Tile tile = control.tiles[slot.index];
       if (tile.rows == 0) return;
-      function(tile);
+      int left =
+          min(plan.tiling.columns, plan.gemm.output.columns - tile.column);
+#pragma unroll 1
+      do {
+        left -= plan.tiling.pass_columns;
+        function(tile, left <= 0);
+        tile.column += plan.tiling.pass_columns;
+      } while (left > 0);
       control.tile_empty[slot.index].arrive();
     }
   }
@@ -83,6 +96,18 @@ class Pipeline {
       function(step, control.stage_full[stage.index]);
       stage.Advance(plan.layout.stages);
     }
+  }
+
+  __device__ __forceinline__ bool TakeTurns() const {
+    return Size::kConsumers == 2 && plan.take_turns;
+  }
+
+  __device__ __forceinline__ int WeightBlocks() const {
+    return TakeTurns() ? 2 : 2 * Size::kConsumers;
+  }
+
+  __device__ __forceinline__ int Steps() const {
+    return FirstStep(1) - FirstStep(0);
   }
 
   __device__ __forceinline__ int Split() const {
@@ -100,12 +125,12 @@ class Pipeline {
   }
 
   __device__ __forceinline__ std::byte* StageRows() const {
-    return StageWeights(kWeightBlocks);
+    return StageWeights(WeightBlocks());
   }
 
   __device__ __forceinline__ TileRows Rows() const {
-    int* tokens = reinterpret_cast<int*>(shared + plan.layout.rows_offset) +
-                  slot.index * 2 * plan.tiling.rows;
+    int* tokens = reinterpret_cast<int*>(shared + plan.layout.rows_offset +
+                                         slot.index * plan.layout.slot_bytes);
     return {tokens, reinterpret_cast<float*>(tokens + plan.tiling.rows)};
   }
 
@@ -117,7 +142,7 @@ class Pipeline {
 
   const Plan& plan;
   std::byte* const shared;
-  Control<Size>& control;
+  Control& control;
   RingPlace slot, stage;
 };
 

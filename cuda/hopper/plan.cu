@@ -41,7 +41,7 @@ CUtensorMap MapLines(const Matrices& matrices, int64_t stack, int64_t rows,
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, stack ? 3 : 2,
              const_cast<void*>(matrices.data), sizes, strides, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CUtensorMapL2promotion(CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
+             CUtensorMapL2promotion(CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("encoding a TMA map: driver error " +
@@ -63,98 +63,84 @@ void MapOperands(Plan& plan) {
   if (!gemm.rows.gather)
     plan.row_map = MapLines({gemm.rows.data, 0, gemm.rows.stride}, 0,
                             gemm.groups.rows, gemm.depth, plan.row_box);
-  plan.store_by_tma =
-      !output.is_float && !output.scatter && gemm.groups.sizes &&
-      IsPackAligned(output.data, output.stride * kElementBytes) && 1;
+  plan.store_by_tma = !output.is_float && !output.scatter &&
+                      gemm.groups.sizes &&
+                      IsPackAligned(output.data, output.stride * kElementBytes);
   if (plan.store_by_tma)
     plan.output_map = MapLines({output.data, 0, output.stride}, 0,
                                gemm.groups.rows, output.columns, kChunkRows);
 }
 
-template <typename Size>
-Tiling TilingOf(const Gemm& gemm, int rows) {
-  const int columns =
-      Size::kConsumers * kBlockColumns * (gemm.transform.gated ? 1 : 2);
-  return {rows, columns, CeilDiv(gemm.output.columns, columns)};
+int PassColumns(const Gemm& gemm, int weight_blocks) {
+  return weight_blocks * kBlockColumns >> gemm.transform.gated;
 }
 
 // As many stages as fit.
 template <typename Size>
-Layout LayoutOf(const Device& device, int rows, int staging_blocks) {
+Layout LayoutOf(const Device& device, const Gemm& gemm, int weight_blocks,
+                int rows) {
   constexpr int kReservedBytes = 1024;  // The driver's, in each block.
   const int budget =
       (device.shared_bytes + kReservedBytes) / Size::kBlocksPerSm -
       kReservedBytes;
-  const int stage = 2 * Size::kConsumers * kBlockBytes + rows * kLineBytes;
-  const int staging = Size::kConsumers * staging_blocks * rows * kLineBytes;
-  const int lists = Size::kTileSlots * rows * (sizeof(int) + sizeof(float));
+  const int stage = weight_blocks * kBlockBytes + rows * kLineBytes;
+  const int staging = Size::kConsumers * rows * kLineBytes;
+  const int slot =
+      rows * (sizeof(int) + (gemm.transform.weights ? sizeof(float) : 0));
   const int stages = std::min<int>(
-      (budget - staging - lists - sizeof(Control<Size>)) / stage, kMaxStages);
+      (budget - staging - kTileSlots * slot - sizeof(Control)) / stage,
+      kMaxStages);
   return {.stages = stages,
           .stage_bytes = stage,
-          .staging_blocks = staging_blocks,
           .staging_offset = stages * stage,
           .rows_offset = stages * stage + staging,
-          .control_offset = stages * stage + staging + lists};
+          .slot_bytes = slot,
+          .control_offset = stages * stage + staging + kTileSlots * slot};
+}
+
+// Too few tiles cannot draw the memory's bandwidth: split their depth.
+int SplitsOf(const Device& device, int64_t tiles, int steps) {
+  constexpr int kMaxCluster = 8, kMinSteps = 8;
+  int splits = 1;
+  while (splits < kMaxCluster && 2 * splits * tiles <= device.sms &&
+         steps >= 2 * splits * kMinSteps)
+    splits *= 2;
+  return splits;
 }
 
 template <typename Size>
-void Finish(Chain& chain, Plan& plan, int64_t resident_blocks) {
-  const int64_t tiles = MaxTiles(plan.gemm, plan.tiling);
-  if (tiles <= resident_blocks || plan.splits > 1 || !plan.gemm.groups.sizes ||
-      0)
-    plan.gemm.tile_counter = nullptr;
-  plan.row_box = plan.tiling.rows % 32 == 0 ? 32 : kChunkRows;
-  plan.fence = 1;
+void RunAs(Chain& chain, const Gemm& gemm, int rows, bool take_turns) {
+  const Device& device = chain.device();
+  const int weight_blocks = take_turns ? 2 : 2 * Size::kConsumers,
+            steps = CeilDiv(gemm.depth, kStepDepth);
+  // The first of a layer's two GEMMs leaves room for the second to start.
+  const int blocks =
+      std::min(Size::kBlocksPerSm, gemm.transform.gated ? 1 : 2) * device.sms;
+  const auto tiling = [&](int passes) {
+    return TilingOf(rows, PassColumns(gemm, weight_blocks), passes,
+                    gemm.output.columns);
+  };
+  const int passes = MaxTiles(gemm, tiling(1));
+  Plan plan = {
+      .gemm = gemm,
+      .tiling = tiling(PassesPerTile(steps, passes, blocks)),
+      .layout = LayoutOf<Size>(device, gemm, weight_blocks, rows),
+      .row_box = rows % 32 == 0 ? 32 : kChunkRows,
+      .splits = Size::kConsumers == 1 ? SplitsOf(device, passes, steps) : 1,
+      .lookahead = 0,
+      .read_once = RowsPerGroup(gemm.groups) <= rows / 2 == 1,
+      .take_turns = take_turns};
+  if (passes <= blocks) plan.gemm.tile_counter = nullptr;
   MapOperands(plan);
   const Grid grid = {
-      .blocks = std::min(UsefulBlocks(plan.gemm, plan.tiling),
-                         resident_blocks / plan.splits) *
+      .blocks = std::min<int64_t>(UsefulBlocks(gemm, plan.tiling),
+                                  blocks / plan.splits) *
                 plan.splits,
       .threads = (1 + Size::kConsumers) * kGroupThreads,
-      .shared_bytes = plan.layout.control_offset + int{sizeof(Control<Size>)},
+      .shared_bytes = plan.layout.control_offset + int{sizeof(Control)},
       .cluster = plan.splits};
-  if (plan.gemm.dtype == DType::kF16)
-    return Launch<__half, Size>(chain, grid, plan);
+  if (gemm.dtype == DType::kF16) return Launch<__half, Size>(chain, grid, plan);
   Launch<__nv_bfloat16, Size>(chain, grid, plan);
-}
-
-void RunWide(Chain& chain, const Gemm& gemm) {
-  const bool act = gemm.transform.activated;
-  // With a short depth the epilogue weighs most: stage the whole tile at once.
-  const bool shallow = !gemm.transform.gated && gemm.depth <= 1024;
-  const int rows = shallow ? 128 : Wide::kMaxRows;
-  Plan plan = {.gemm = gemm,
-               .tiling = TilingOf<Wide>(gemm, rows),
-               .layout = LayoutOf<Wide>(chain.device(), rows,
-                                        act       ? 1
-                                        : shallow ? 2
-                                                  : 1),
-               .splits = 1,
-               .read_once = bool(RowsPerGroup(gemm.groups) <= rows / 2)};
-  Finish<Wide>(chain, plan, chain.device().sms);
-}
-
-void RunNarrow(Chain& chain, const Gemm& gemm) {
-  const bool act = gemm.transform.activated;
-  const int sms = chain.device().sms;
-  const int rows =
-      std::min(RoundUp(std::min(3 * RowsPerGroup(gemm.groups),
-                                gemm.groups.rows / gemm.groups.top_k),
-                       kChunkRows),
-               Narrow::kMaxRows);
-  Plan plan = {.gemm = gemm,
-               .tiling = TilingOf<Narrow>(gemm, rows),
-               .layout = LayoutOf<Narrow>(chain.device(), rows, 1),
-               .splits = 1,
-               .read_once = bool(RowsPerGroup(gemm.groups) <= rows / 2)};
-  // Too few tiles cannot draw the memory's bandwidth: split their depth.
-  constexpr int kMaxCluster = 8, kMinSteps = 4;
-  const int64_t tiles = MaxTiles(gemm, plan.tiling);
-  while (plan.splits < kMaxCluster && tiles * plan.splits * 2 <= sms &&
-         gemm.depth >= plan.splits * 2 * kMinSteps * kStepDepth)
-    plan.splits *= 2;
-  Finish<Narrow>(chain, plan, Narrow::kBlocksPerSm * sms);
 }
 
 }  // namespace
@@ -171,14 +157,24 @@ bool Supports(const Gemm& gemm) {
 }
 
 void Run(Chain& chain, const Gemm& gemm) {
-  const Tiling wide = TilingOf<Wide>(gemm, 128);
-  const bool fills_card =
-      CeilDiv(gemm.groups.rows, wide.rows) * int64_t{wide.column_tiles} >=
-      chain.device().sms;
-  if (RowsPerGroup(gemm.groups) > 40 && fills_card &&
-      gemm.output.columns > wide.columns / 2)
-    return RunWide(chain, gemm);
-  RunNarrow(chain, gemm);
+  const int height = RowsPerGroup(gemm.groups),
+            wide_columns = PassColumns(gemm, 4);
+  const int64_t wide_tiles =
+      MaxTiles(gemm, TilingOf(128, wide_columns, 1, gemm.output.columns));
+  if (height >= 8 && wide_tiles >= (height > 40 ? 1 : 4) * chain.device().sms &&
+      gemm.output.columns > wide_columns / 2) {
+    // With a short depth the stores weigh most. Gathering for one consumer at a
+    // time would be too slow.
+    const bool take_turns = !gemm.rows.gather && gemm.depth <= 1024;
+    // 128 rows leave room for a fourth stage, which weights from memory need.
+    const int rows = height <= 20                        ? 64
+                     : height <= (take_turns ? 64 : 256) ? 128
+                                                         : Wide::kMaxRows;
+    return RunAs<Wide>(chain, gemm, rows, take_turns);
+  }
+  const int tallest = std::min(
+      {3 * height, gemm.groups.rows / gemm.groups.top_k, Narrow::kMaxRows});
+  RunAs<Narrow>(chain, gemm, RoundUp(tallest, kChunkRows), false);
 }
 
 }  // namespace jax_moe::gpu::hopper

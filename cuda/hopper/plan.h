@@ -16,7 +16,6 @@ struct Wide {
   static constexpr int kConsumers = 2;
   static constexpr int kMaxRows = 192;
   static constexpr int kBlocksPerSm = 1;
-  static constexpr int kTileSlots = 2;
 };
 
 // For few. Half an SM, so the next kernel fetches weights in the other half.
@@ -24,20 +23,21 @@ struct Narrow {
   static constexpr int kConsumers = 1;
   static constexpr int kMaxRows = 64;
   static constexpr int kBlocksPerSm = 2;
-  static constexpr int kTileSlots = 4;
 };
 
 inline constexpr int kStepDepth = 64;  // One line of 16-bit values.
 inline constexpr int kMaxStages = 8;
+inline constexpr int kTileSlots = 4;
 
-// Shared memory holds the stages, the staging blocks, the tile slots' rows and
-// the barriers, in that order. A stage is the weight blocks, then the rows.
+// Shared memory holds the stages, a staging block for each consumer, the tile
+// slots' rows and the barriers, in that order. A stage is the weight blocks,
+// then the rows.
 struct Layout {
   int stages;
   int stage_bytes;
-  int staging_blocks;  // For each consumer: 1 or 2.
   int staging_offset;
   int rows_offset;
+  int slot_bytes;  // The tokens, then the factors if there are any.
   int control_offset;
 };
 
@@ -48,10 +48,15 @@ struct Plan {
   Gemm gemm;
   Tiling tiling;
   Layout layout;
-  int row_box;  // Rows in one TMA load.
-  int splits;   // Blocks, one cluster, that share a tile's depth.
+  int row_box;    // Rows in one TMA load.
+  int splits;     // Blocks, one cluster, that share a tile's depth.
+  int lookahead;  // Steps by which weights are fetched into L2 before their
+                  // turn.
   bool store_by_tma;
   bool read_once;  // No other tile is likely to want these weights.
+  // The consumers take passes in turn, so that one multiplies while the other
+  // stores. Otherwise they share each pass, and its rows.
+  bool take_turns;
 };
 
 // Whether TMA can address the operands.

@@ -21,7 +21,7 @@ inline constexpr int kClaimLead = 4;
 template <typename Size>
 __device__ __forceinline__ void Schedule(Pipeline<Size>& pipe) {
   const Plan& plan = pipe.plan;
-  Control<Size>& control = pipe.control;
+  Control& control = pipe.control;
   TileCursor cursor(plan.gemm.groups, plan.tiling);
   const unsigned clusters = gridDim.x / plan.splits;
   unsigned index = blockIdx.x / plan.splits;
@@ -38,7 +38,7 @@ __device__ __forceinline__ void Schedule(Pipeline<Size>& pipe) {
     if (Lane() == 0) control.tiles[pipe.slot.index] = tile;
     control.tile_full[pipe.slot.index].arrive();
     if (!found) return;
-    pipe.slot.Advance(Size::kTileSlots);
+    pipe.slot.Advance(kTileSlots);
     if (plan.gemm.tile_counter) {
       control.tile_wanted.wait(wanted_phase);
       wanted_phase ^= 1;
@@ -61,22 +61,36 @@ __device__ __forceinline__ void LoadWeights(Pipeline<Size>& pipe) {
                                            : CacheHintSm90::EVICT_NORMAL);
   const int claim_step =
       plan.gemm.tile_counter ? max(pipe.FirstStep(1) - kClaimLead, 0) : -1;
-  pipe.ForTiles([&](const Tile& tile) {
+  pipe.ForPasses([&](const Tile& tile, bool last) {
     // Blocks past the last column stay stale; their sums are never stored.
     const int blocks = min(
         CeilDiv(plan.gemm.output.columns - tile.column, kBlockColumns) << gated,
-        pipe.kWeightBlocks);
+        pipe.WeightBlocks());
     pipe.FillStages([&](int step, Barrier& full) {
-      if (step == claim_step) pipe.control.tile_wanted.arrive();
+      if (last && step == claim_step) pipe.control.tile_wanted.arrive();
       full.arrive_and_expect_tx(blocks * kBlockBytes);
 #pragma unroll
-      for (int block = 0; block < pipe.kWeightBlocks; ++block) {
+      for (int block = 0; block < 2 * Size::kConsumers; ++block) {
         if (block >= blocks) break;
         const int column = pipe.BlockColumn(tile, block), k = step * kStepDepth;
         cute::SM90_TMA_LOAD_3D::copy(
             &plan.weight_maps[block & gated],
             reinterpret_cast<uint64_t*>(&full), hint, pipe.StageWeights(block),
             kTransposed ? k : column, kTransposed ? column : k, tile.matrix);
+      }
+      if (plan.lookahead == 0) return;
+      // Stages are few, and memory is slower to answer than they last.
+#pragma unroll 1
+      for (int k = (step ? step + plan.lookahead : 1) * kStepDepth;
+           k <= (step + plan.lookahead) * kStepDepth && k < plan.gemm.depth;
+           k += kStepDepth) {
+#pragma unroll 1
+        for (int block = 0; block < blocks; ++block) {
+          const int column = pipe.BlockColumn(tile, block);
+          cute::SM90_TMA_LOAD_3D::PREFETCH::copy(
+              &plan.weight_maps[block & gated], kTransposed ? k : column,
+              kTransposed ? column : k, tile.matrix);
+        }
       }
     });
   });
@@ -87,7 +101,7 @@ __device__ __forceinline__ void LoadWeights(Pipeline<Size>& pipe) {
 template <typename Size>
 __device__ __forceinline__ void LoadAdjacentRows(Pipeline<Size>& pipe) {
   const Plan& plan = pipe.plan;
-  pipe.ForTiles([&](const Tile& tile) {
+  pipe.ForPasses([&](const Tile& tile, bool) {
     const int rows = RoundUp(tile.rows, plan.row_box);
     pipe.FillStages([&](int step, Barrier& full) {
       full.arrive_and_expect_tx(rows * kLineBytes);
@@ -111,28 +125,31 @@ __device__ __forceinline__ void GatherRows(Pipeline<Size>& pipe, int thread) {
   const Gemm& gemm = pipe.plan.gemm;
   const int line = thread / 8 * kRun, pack = thread % 8;
   const uint32_t row_bytes = 2 * gemm.rows.stride;
-  pipe.ForTiles([&](const Tile& tile) {
+  pipe.ForPasses([&](const Tile& tile, bool) {
     const uint4* runs =
         reinterpret_cast<const uint4*>(pipe.Rows().tokens + line);
+    const uint4 first_run = line < tile.rows ? *runs : uint4{};
     pipe.FillStages([&](int step, Barrier& full) {
       const uint32_t offset = step * kLineBytes + pack * kPackBytes;
       const bool beyond = offset >= row_bytes;
       const std::byte* source =
-          static_cast<const std::byte*>(gemm.rows.data) + (beyond ? 0 : offset);
+          static_cast<const std::byte*>(gemm.rows.data) + offset;
       asm("" : "+l"(source));  // Or the sum is redone for each row.
       const uint32_t target =
           SharedAddress(pipe.StageRows()) + Swizzled(line, pack);
       const int rows = tile.rows - line;
+      uint4 run = first_run;
 #pragma unroll
       for (int first = 0; first < Size::kMaxRows; first += kPassRows) {
         if (first >= rows) break;
-        const uint4 run = runs[first / kRun];
         const uint32_t tokens[kRun] = {run.x, run.y, run.z, run.w};
+        if (first + kPassRows < rows) run = runs[(first + kPassRows) / kRun];
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
           if (first + i >= rows) continue;
-          CopyPackOrZeros((target ^ i * kPackBytes) + (first + i) * kLineBytes,
-                          source + uint64_t{tokens[i]} * row_bytes, beyond);
+          CopyOrZeros<kPackBytes>(
+              (target ^ i * kPackBytes) + (first + i) * kLineBytes,
+              source + uint64_t{tokens[i]} * row_bytes, beyond);
         }
       }
       cutlass::arch::cpasync_barrier_arrive_noinc(

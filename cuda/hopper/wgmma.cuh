@@ -28,7 +28,7 @@ class Lines {
     cute::GmmaDescriptor descriptor;
     descriptor.bitfield.layout_type_ =
         static_cast<uint8_t>(cute::SM90::GMMA::LayoutType::B128);
-    descriptor.bitfield.stride_byte_offset_ = 8 * kLineBytes >> 4;
+    descriptor.bitfield.stride_byte_offset_ = kSwizzleBytes >> 4;
     // A cluster's other blocks have higher addresses; the field takes 14 bits.
     descriptor.reg32_[0] = (start_ & 0x3fff) + (offset_bytes >> 4);
     return descriptor;

@@ -1,9 +1,12 @@
-#include "cuda/mma/kernel.cuh"
+#include "cuda/mma/staged.cuh"
+#include "cuda/mma/thin.cuh"
 
 namespace jax_moe::gpu::mma {
 
-template void Launch<__nv_bfloat16, Tall>(Chain&, const Grid&, const Plan&);
-template void Launch<__nv_bfloat16, Short>(Chain&, const Grid&, const Plan&);
-template void Launch<__nv_bfloat16, Deep>(Chain&, const Grid&, const Plan&);
+template void LaunchStaged<__nv_bfloat16, Tall>(Chain&, const Grid&,
+                                                const Plan&);
+template void LaunchStaged<__nv_bfloat16, Short>(Chain&, const Grid&,
+                                                 const Plan&);
+template void LaunchThin<__nv_bfloat16>(Chain&, const Grid&, const Plan&, int);
 
 }  // namespace jax_moe::gpu::mma

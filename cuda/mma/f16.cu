@@ -1,9 +1,10 @@
-#include "cuda/mma/kernel.cuh"
+#include "cuda/mma/staged.cuh"
+#include "cuda/mma/thin.cuh"
 
 namespace jax_moe::gpu::mma {
 
-template void Launch<__half, Tall>(Chain&, const Grid&, const Plan&);
-template void Launch<__half, Short>(Chain&, const Grid&, const Plan&);
-template void Launch<__half, Deep>(Chain&, const Grid&, const Plan&);
+template void LaunchStaged<__half, Tall>(Chain&, const Grid&, const Plan&);
+template void LaunchStaged<__half, Short>(Chain&, const Grid&, const Plan&);
+template void LaunchThin<__half>(Chain&, const Grid&, const Plan&, int);
 
 }  // namespace jax_moe::gpu::mma

@@ -9,57 +9,45 @@
 
 #include "cuda/async_copy.cuh"
 #include "cuda/elements.cuh"
-#include "cuda/mma/plan.h"
+#include "cuda/mma/jobs.cuh"
 
 namespace jax_moe::gpu::mma {
 
-// One tile's operands. Strides are in elements.
 template <typename T>
-struct Operands {
-  const T* weights[2];  // Each block's matrix.
-  int64_t weight_stride;
-  const T* rows;
-  int64_t row_stride;
-  int depth;
-  int columns;
-};
+inline constexpr int kLineValues = kLineBytes / sizeof(T);
 
-// `count` values, of which a pack's worth at most are copied; zeros follow.
-// Only the depth needs the zeros: other padding reaches sums that are not
-// stored.
-template <typename T>
+// Only the depth is padded with zeros. Other padding is left stale, and reaches
+// only sums that are not stored.
 struct PackSource {
-  bool wanted;
-  const T* data;
-  int count;
+  const std::byte* data;
+  int wanted;   // Values to write; a pack's worth or more means all.
+  int present;  // Values to read, likewise. The rest are zeros.
 };
 
-// The thread's pack of lines thread / 8, 16 more, and so on.
+// The thread's pack of lines thread / 8, 16 more, and so on. One warp a
+// scheduler issues these, so `source` must cost next to nothing.
 template <int kPacks, typename T, typename Source>
-__device__ __forceinline__ void CopyPacks(std::byte* lines, const T* base,
-                                          int64_t stride, Source source) {
+__device__ __forceinline__ void CopyPacks(std::byte* lines, uint32_t alignment,
+                                          Source source) {
   constexpr int kSize = Pack<T>::kSize,
                 kStepBytes = kGroupThreads / 8 * kLineBytes;
   std::byte* const first = lines + Swizzled(threadIdx.x / 8, threadIdx.x % 8);
-  const unsigned alignment =
-      reinterpret_cast<uintptr_t>(base) | stride * sizeof(T);
-  const auto copy = [&]<int kBytes>(int i) {
-    const PackSource<T> from = source(i);
-    if (!from.wanted) return;
-#pragma unroll
-    for (int at = 0; at < kPackBytes; at += kBytes) {
-      const int bytes =
-          min(max(min(from.count, kSize) * int{sizeof(T)} - at, 0), kBytes);
-      CopyAsync<kBytes>(SharedAddress(first) + i * kStepBytes + at,
-                        bytes ? from.data + at / sizeof(T) : base, bytes);
-    }
+  const auto copy = [&]<int kBytes>(int i, int at) {
+    const PackSource from = source(i);
+    const int value = at / int{sizeof(T)};
+    if (value < from.wanted)
+      CopyOrZeros<kBytes>(SharedAddress(first) + i * kStepBytes + at,
+                          from.data + at, value >= from.present);
   };
   if (alignment % kPackBytes == 0) {
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) copy.template operator()<kPackBytes>(i);
+    for (int i = 0; i < kPacks; ++i) copy.template operator()<kPackBytes>(i, 0);
   } else if (sizeof(T) == 4 || alignment % 4 == 0) {
 #pragma unroll 1
-    for (int i = 0; i < kPacks; ++i) copy.template operator()<4>(i);
+    for (int at = 0; at < kPackBytes; at += 4) {
+#pragma unroll
+      for (int i = 0; i < kPacks; ++i) copy.template operator()<4>(i, at);
+    }
   } else {  // cp.async moves at least 4 bytes. Load several packs, then store.
     constexpr int kBatch = kPacks > 4 ? 2 : kPacks;
 #pragma unroll 1
@@ -67,11 +55,12 @@ __device__ __forceinline__ void CopyPacks(std::byte* lines, const T* base,
       Pack<T> packs[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const PackSource<T> from = source(batch + i);
+        const PackSource from = source(batch + i);
 #pragma unroll
         for (int j = 0; j < kSize; ++j)
-          packs[i].values[j] =
-              from.wanted && j < from.count ? from.data[j] : T();
+          packs[i].values[j] = j < min(from.wanted, from.present)
+                                   ? reinterpret_cast<const T*>(from.data)[j]
+                                   : T();
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
@@ -80,63 +69,52 @@ __device__ __forceinline__ void CopyPacks(std::byte* lines, const T* base,
   }
 }
 
-template <typename T>
-inline constexpr int kLineValues = kLineBytes / sizeof(T);
-
 // A line of a transposed block is one column's depth. Otherwise it is one
 // depth's columns, and floats need two runs of lines for the 64 of them.
-template <typename T, typename Size>
+template <typename T>
 __device__ __forceinline__ void LoadWeights(const Operands<T>& operands,
                                             bool transposed, int block,
-                                            int first_column, int first_k,
+                                            int column, int k,
                                             std::byte* stage) {
-  constexpr int kLine = kLineValues<T>;
-  if (first_column >= operands.columns) return;
-  const T* matrix = operands.weights[block];
-  const int64_t stride = operands.weight_stride;
-  const int line = threadIdx.x / 8, offset = threadIdx.x % 8 * Pack<T>::kSize;
-  // Place `spot` of the block's 64 names a column and a slice.
-  const auto column_at = [&](int spot) {
-    return first_column + spot % Size::kColumns;
-  };
-  const auto k_at = [&](int spot, int k) {
-    return first_k + spot / Size::kColumns * kLine + k;
-  };
+  constexpr int kLine = kLineValues<T>, kSize = Pack<T>::kSize;
+  if (column >= operands.columns) return;
+  const Operand<T>& matrix = operands.weights[block];
+  const int line = threadIdx.x / 8, offset = threadIdx.x % 8 * kSize;
+  column += transposed ? line : offset;
+  k += transposed ? offset : line;
+  const int columns = operands.columns - column, depth = operands.depth - k;
   std::byte* lines = stage + block * kBlockBytes;
   if (transposed) {
-    CopyPacks<4>(lines, matrix, stride, [&](int i) {
-      const int spot = line + 16 * i, column = column_at(spot),
-                k = k_at(spot, offset);
-      return PackSource<T>{column < operands.columns,
-                           matrix + column * stride + k, operands.depth - k};
+    const Operand<T> mine = matrix.From(column, k);
+    CopyPacks<4, T>(lines, matrix.alignment, [&](int i) {
+      return PackSource{mine.At(16 * i, 0), 16 * i < columns ? kSize : 0,
+                        depth};
     });
   } else {
-    CopyPacks<4>(lines, matrix, stride, [&](int i) {
-      const int spot = 16 * i / kLine * kLine + offset,
-                column = column_at(spot), k = k_at(spot, line + 16 * i % kLine);
-      return PackSource<T>{column < operands.columns,
-                           matrix + k * stride + column,
-                           k < operands.depth ? operands.columns - column : 0};
+    const Operand<T> mine = matrix.From(k, column);
+    CopyPacks<4, T>(lines, matrix.alignment, [&](int i) {
+      const int across = 16 * i / kLine * kLine, down = 16 * i % kLine;
+      return PackSource{mine.At(down, across), columns - across,
+                        down < depth ? kSize : 0};
     });
   }
 }
 
-// `tokens` is null for adjacent rows.
-template <typename T, typename Size>
-__device__ __forceinline__ void LoadRows(const Operands<T>& operands,
-                                         const Tile& tile, const int* tokens,
-                                         int first_k, std::byte* stage) {
-  CopyPacks<Size::kSlices * Size::kChunks>(
-      stage + 2 * kBlockBytes, operands.rows, operands.row_stride, [&](int i) {
-        const int row = i % Size::kChunks * kChunkRows + threadIdx.x / 8;
-        const int k = first_k + i / Size::kChunks * kLineValues<T> +
-                      threadIdx.x % 8 * Pack<T>::kSize;
-        const bool wanted = row < tile.rows;
-        const int source = tokens && wanted ? tokens[row] : tile.row + row;
-        return PackSource<T>{wanted,
-                             operands.rows + source * operands.row_stride + k,
-                             operands.depth - k};
-      });
+// `sources` has each row's place in the operand.
+template <typename T, int kChunks>
+__device__ __forceinline__ void LoadRows(const Operands<T>& operands, int rows,
+                                         const int* sources, int k,
+                                         std::byte* stage) {
+  constexpr int kSize = Pack<T>::kSize;
+  const uint32_t alignment =
+      operands.rows.AlignmentUpTo(k + kLineValues<T>, operands.depth);
+  k += threadIdx.x % 8 * kSize;
+  const Operand<T> mine = operands.rows.From(0, k);
+  CopyPacks<kChunks, T>(stage + 2 * kBlockBytes, alignment, [&](int i) {
+    const int row = i * kChunkRows + threadIdx.x / 8;
+    return PackSource{mine.At(sources[row], 0), row < rows ? kSize : 0,
+                      operands.depth - k};
+  });
 }
 
 }  // namespace jax_moe::gpu::mma

@@ -124,8 +124,8 @@ __device__ __forceinline__ void MultiplyExactly(const std::byte* weights,
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const std::byte* block = weights + i / 2 * kBlockBytes;
-      const int column =
-          threadIdx.x / kWarpSize * kWarpColumns + Chunk::Column(i % 2 * 2);
+      const int column = threadIdx.x / kWarpSize * kWarpColumns +
+                         FragmentLayout::Column(i % 2 * 2);
       if (transposed) {
         load_run(block, column, first, w[i]);
       } else {
@@ -138,8 +138,8 @@ __device__ __forceinline__ void MultiplyExactly(const std::byte* weights,
 #pragma unroll
       for (int place : {0, 1, 4, 5}) {
         float x[kRun];
-        load_run(lines + chunk * kChunkRows * kLineBytes, Chunk::Row(place),
-                 first, x);
+        load_run(lines + chunk * kChunkRows * kLineBytes,
+                 FragmentLayout::Row(place), first, x);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           float sum = w[i][0] * x[0];

@@ -1,4 +1,4 @@
-// What the host decides about one launch of the mma.sync kernel.
+// What the host decides about one launch of the kernels that need no TMA.
 
 #ifndef JAX_MOE_CUDA_MMA_PLAN_H_
 #define JAX_MOE_CUDA_MMA_PLAN_H_
@@ -10,26 +10,29 @@
 
 namespace jax_moe::gpu::mma {
 
-// A stage is two weight blocks, then a line for each row and slice of the
-// depth. With one slice the four warps take 16 columns of a block each. With
-// four they take the same 16 columns at different depths, which makes more and
-// shorter tiles.
-template <int kRows, int kDepthSlices, int kStageCount>
-struct TileSize {
+// A stage is two weight blocks, then a line for each row.
+template <int kRows, int kStageCount>
+struct StagedSize {
   static constexpr int kMaxRows = kRows;
-  static constexpr int kSlices = kDepthSlices;
   static constexpr int kStages = kStageCount;
   static constexpr int kChunks = kRows / kChunkRows;
-  static constexpr int kColumns = kBlockColumns / kSlices;  // In one block.
-  static constexpr int kStageBytes =
-      2 * kBlockBytes + kSlices * kRows * kLineBytes;
+  static constexpr int kStageBytes = 2 * kBlockBytes + kRows * kLineBytes;
   static_assert(kStages * kStageBytes <= 96 << 10,
                 "the smallest cards give a block 99 KB");
 };
 
-using Tall = TileSize<128, 1, 3>;
-using Short = TileSize<32, 1, 4>;
-using Deep = TileSize<16, 4, 4>;
+using Tall = StagedSize<128, 3>;
+using Short = StagedSize<32, 4>;
+
+inline constexpr int kThinWarps = 8;
+
+// A thin warp loads this many steps together, in 64 registers at most.
+constexpr int ThinBatchSteps(int width) { return width <= 2 ? 4 : 8 / width; }
+
+struct ListedProduct {
+  Product product;
+  int first_tile;
+};
 
 // As many as fit, with the rest of the plan, in 4 KB of kernel parameters.
 inline constexpr int kInlineProducts = 64;
@@ -37,19 +40,36 @@ inline constexpr int kInlineProducts = 64;
 struct Plan {
   Gemm gemm;
   Tiling tiling;
+  int max_tiles;
+  int slices;  // In a thin tile, the warps that share a column's depth.
   // When there are products, each brings its own operands and sizes, and `gemm`
   // has only the options.
   int products;
-  int product_tiles;
   const ListedProduct* list;  // Null for `inline_list`.
   ListedProduct inline_list[kInlineProducts];
 };
 
+// Whether thin tiles suit `gemm` better than any that pass through shared
+// memory.
+bool IsThin(const Device& device, const Gemm& gemm);
+
 void Run(Chain& chain, const Gemm& gemm);
+
+// Plain products that share only their options. `scratch` has room for each.
+void RunProducts(Chain& chain, const GroupedGemmProblem& problem,
+                 ListedProduct* scratch);
 
 // Compiled apart, one element type a file.
 template <typename T, typename Size>
-void Launch(Chain& chain, const Grid& grid, const Plan& plan);
+void LaunchStaged(Chain& chain, const Grid& grid, const Plan& plan);
+
+// Tall tiles on wgmma, for Hopper.
+template <typename T>
+void LaunchStagedOnWgmma(Chain& chain, const Grid& grid, const Plan& plan);
+
+// A lane holds `width` columns of weights.
+template <typename T>
+void LaunchThin(Chain& chain, const Grid& grid, const Plan& plan, int width);
 
 }  // namespace jax_moe::gpu::mma
 
