@@ -54,7 +54,7 @@ def _cutlass_flags() -> list[str]:
 @functools.cache
 def _grouped_gemm() -> Any:
     flags = ["-shared", "-Xcompiler=-fPIC", "-lcublas", *_cutlass_flags()]
-    return ctypes.CDLL(programs.build("grouped_gemm.cu", *flags)).GroupedGemm
+    return ctypes.CDLL(str(programs.build("grouped_gemm.cu", *flags))).GroupedGemm
 
 
 def _bind(method: int, *operands: Sequence[Tensor]) -> Call:
