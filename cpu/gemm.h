@@ -82,7 +82,7 @@ inline constexpr int kPanelColumns = 32;
 
 // Limits of a task, which size a thread's workspace. Sums are counted on whole
 // panels and with rows rounded up to kRowMultiple.
-inline constexpr int kRowMultiple = 16;
+inline constexpr int kRowMultiple = 32;
 inline constexpr int kMaxTaskRows = 384;
 inline constexpr int kMaxTaskSums = 1 << 19;
 

@@ -51,7 +51,7 @@ void CutBandsAndStripes(const Gemm& gemm, int64_t tasks, GemmPlan& plan) {
       CeilDiv(n, gemm.weights.transposed ? kPanelColumns : kMinColumns);
   plan.bands =
       CutInto(std::max(CeilDiv(gemm.m, kMaxTaskRows), tasks / most_stripes),
-              gemm.m, 2 * kRowMultiple);
+              gemm.m, kRowMultiple);
 
   // When the rows are too many to pack at once, all of a task's sums are live
   // together, and should take no more than a quarter of a 2 MiB L2.

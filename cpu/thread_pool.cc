@@ -14,6 +14,7 @@
 #include <memory>
 #include <mutex>
 #include <new>
+#include <optional>
 #include <stdexcept>
 #include <thread>
 #include <utility>
@@ -81,7 +82,7 @@ class Pool {
            Workspace& workspace) {
     const std::lock_guard turn(turn_);
     while (std::ssize(workers_) < threads - 1) AddWorker();
-    body_ = &body;
+    body_ = body;
     unfinished_.store(tasks, std::memory_order_relaxed);
     wanted_workers_.store(threads - 1, std::memory_order_relaxed);
     tickets_.store(static_cast<uint64_t>(tasks) << 32);
@@ -124,13 +125,17 @@ class Pool {
   // that stage's. A thread without one is waited for by nobody.
   void TakeTasks(Workspace& workspace) {
     int64_t finished = 0;
-    for (uint64_t ticket; IsValid(ticket = tickets_.fetch_add(1)); ++finished) {
+    do {
+      const uint64_t ticket = tickets_.fetch_add(1);
+      if (!IsValid(ticket)) break;
       try {
         (*body_)(static_cast<uint32_t>(ticket), workspace);
       } catch (...) {
         if (!failed_.exchange(true)) failure_ = std::current_exception();
       }
-    }
+      ++finished;
+      // Threads can all read the line at once, but write it only in turn.
+    } while (IsValid(tickets_.load(std::memory_order_relaxed)));
     if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
   }
 
@@ -184,7 +189,8 @@ class Pool {
   // The stage's number of tasks in the high half, its next task in the low.
   alignas(64) std::atomic<uint64_t> tickets_ = 0;
   std::atomic<int> wanted_workers_ = 0;
-  const TaskFunction* body_ = nullptr;
+
+  alignas(64) std::optional<TaskFunction> body_;
 
   alignas(64) std::atomic<int64_t> unfinished_ = 0;
 };

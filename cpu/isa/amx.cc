@@ -14,7 +14,14 @@ namespace {
 class AmxTiles {
  public:
   // Other libraries on this thread may have left any configuration behind.
-  AmxTiles() { asm volatile("ldtilecfg %0" : : "m"(kConfig)); }
+  explicit AmxTiles(int strip_rows) {
+    Config config = {};
+    for (int tile = 0; tile < 8; ++tile) {
+      config.row_bytes[tile] = 64;
+      config.rows[tile] = tile < 6 ? strip_rows : 16;
+    }
+    asm volatile("ldtilecfg %0" : : "m"(config));
+  }
 
   // Live tiles add 8 KiB to every context switch.
   ~AmxTiles() { asm volatile("tilerelease"); }
@@ -58,18 +65,12 @@ class AmxTiles {
 
  private:
   struct alignas(64) Config {
-    uint8_t palette;
+    uint8_t palette = 1;
     uint8_t reserved[15];
     uint16_t row_bytes[16];
     uint8_t rows[16];
   };
   static_assert(sizeof(Config) == 64);
-
-  static constexpr Config kConfig = {
-      .palette = 1,
-      .reserved = {},
-      .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64},
-      .rows = {16, 16, 16, 16, 16, 16, 16, 16}};
 };
 
 struct Amx : Avx512Bf16Vectors {

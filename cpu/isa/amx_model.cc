@@ -29,7 +29,9 @@ struct AmxModel : GenericIsa<16> {
   class Tiles {
    public:
     // A kernel that reads a tile before it sets it gets NaN.
-    Tiles() { memset(tiles_, 0xff, sizeof tiles_); }
+    explicit Tiles(int strip_rows) : strip_rows_(strip_rows) {
+      memset(tiles_, 0xff, sizeof tiles_);
+    }
 
     template <int kTile>
     void Zero() {
@@ -38,7 +40,7 @@ struct AmxModel : GenericIsa<16> {
 
     template <int kTile>
     void Load(const void* from, int64_t stride) {
-      for (int row = 0; row < kRows; ++row) {
+      for (int row = 0; row < RowsOf(kTile); ++row) {
         memcpy(&tiles_[kTile][row],
                static_cast<const std::byte*>(from) + row * stride,
                sizeof(Words));
@@ -52,7 +54,7 @@ struct AmxModel : GenericIsa<16> {
 
     template <int kTile>
     void Store(void* to, int64_t stride) {
-      for (int row = 0; row < kRows; ++row) {
+      for (int row = 0; row < RowsOf(kTile); ++row) {
         memcpy(static_cast<std::byte*>(to) + row * stride, &tiles_[kTile][row],
                sizeof(Words));
       }
@@ -60,8 +62,8 @@ struct AmxModel : GenericIsa<16> {
 
     template <int kSums, int kA, int kB>
     void Dot() {
-      static_assert(kSums != kA && kSums != kB && kA != kB);
-      for (int row = 0; row < kRows; ++row) {
+      static_assert(kSums != kA && kSums < 6 && kA < 6 && kB >= 6);
+      for (int row = 0; row < RowsOf(kSums); ++row) {
         Floats sums = Floats(tiles_[kSums][row]);
         for (int word = 0; word < kLanes; ++word) {
           sums =
@@ -73,6 +75,10 @@ struct AmxModel : GenericIsa<16> {
 
    private:
     static constexpr int kRows = 16;
+
+    int RowsOf(int tile) const { return tile < 6 ? strip_rows_ : kRows; }
+
+    const int strip_rows_;
     Words tiles_[8][kRows];
   };
 };

@@ -45,14 +45,18 @@ class Blocking {
     }
     panel_depth_ = steps * kStep;
     const int panel_words =
-        RoundUp(task.rows, Multiplier::kStripRows) * steps * kStepWords;
+        RoundUp(task.rows, Multiplier::kStrips * Multiplier::kStripRows) *
+        steps * kStepWords;
     const int panels = CeilDiv(task.depth, panel_depth_);
-    const int chunks = CeilDiv(panels, Max(kChunkWords / panel_words, 1));
+    const bool at_once = int64_t{panels} * panel_words <= kChunkWords;
+    const int chunks =
+        at_once ? 1 : CeilDiv(panels, Max(kPartChunkWords / panel_words, 1));
     chunk_depth_ = CeilDiv(panels, chunks) * panel_depth_;
 
     // A block is long in the direction in which the weights are contiguous.
     const int elements =
-        (weights_.transposed ? kTransposedBlockBytes : kBlockBytes) /
+        (weights_.transposed || task.rows > kManyRows ? kSmallBlockBytes
+                                                      : kBlockBytes) /
         sizeof(Element);
     const int narrowest =
         weights_.transposed ? kPanelColumns : Max(task.columns, kPanelColumns);
@@ -138,17 +142,20 @@ class Blocking {
   }
 
  private:
-  // A chunk, two blocks and the sums share a 2 MiB L2.
+  // A chunk, two blocks and the sums share a 2 MiB L2. A chunk that is only
+  // part of k shares it with all of the task's sums and the next chunk's rows.
   static constexpr int kChunkWords = 3 << 16;
+  static constexpr int kPartChunkWords = 1 << 16;
   static constexpr int kBlockBytes = 256 << 10;
-  static constexpr int kTransposedBlockBytes = 128 << 10;
+  static constexpr int kSmallBlockBytes = 128 << 10;
   static_assert(kChunkWords <= Workspace::kRowWords);
 
   // A deep panel loads and stores each sum less often; a shallow one leaves the
   // blocks of [k, n] weights wide. The more rows, the more the former counts.
+  static constexpr int kManyRows = 128;
   static constexpr int kMinSteps = 2;
   static constexpr int kTransposedMinSteps = 4;
-  static constexpr int kRowsPerStep = 10;
+  static constexpr int kRowsPerStep = 16;
 
   Block BlockAt(int matrix, int column, int k) const {
     return {matrix, column, Min(block_columns_, task_.columns - column), k,

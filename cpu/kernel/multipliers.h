@@ -1,7 +1,8 @@
 // The innermost loops: a few packed rows times one decoded panel. A multiplier
-// takes up to kRows rows a call, packed in strips of kStripRows, and ticks the
-// prefetcher once a step. It also replaces the panel with `next`, if that has
-// any depth. It lives for one task.
+// lives for one task, whose rows are packed in strips with room for kStripRows
+// and filled to strip_rows(). A call takes up to kStrips of them, and replaces
+// the panel with `next` if that has any depth. For each step of k it ticks the
+// prefetcher kTicks times, and kDecodeTicks more for `next`.
 
 #ifndef JAX_MOE_CPU_KERNEL_MULTIPLIERS_H_
 #define JAX_MOE_CPU_KERNEL_MULTIPLIERS_H_
@@ -15,6 +16,13 @@
 #include "cpu/kernel/vector.h"
 
 namespace jax_moe::cpu {
+
+// The fewest rows a strip for which `strips` strips a call, of at most
+// `most_rows` each, need no more calls.
+JAX_MOE_INLINE int EvenStripRows(int rows, int strips, int most_rows) {
+  if (rows <= most_rows) return rows;
+  return CeilDiv(rows, CeilDiv(rows, strips * most_rows) * strips);
+}
 
 struct PanelProduct {
   const uint32_t* packed;  // The first strip, at the panel's first step.
@@ -36,15 +44,21 @@ class VectorMultiplier {
  public:
   using Format = FormatType;
   using Isa = typename Format::Isa;
-  static constexpr int kRows = Isa::kRegisterRows;
-  static constexpr int kStripRows = kRows;
+  static constexpr int kStrips = 1;
+  static constexpr int kStripRows = Isa::kRegisterRows;
   static constexpr int kMaxPanelSteps = 8;  // A 16 KiB panel.
 
-  static constexpr int kDecodeTicks = 1;  // For each step of a panel.
+  static constexpr int kTicks = 1;
+  static constexpr int kDecodeTicks = 1;
+
+  explicit VectorMultiplier(int rows)
+      : strip_rows_(EvenStripRows(rows, kStrips, kStripRows)) {}
+
+  int strip_rows() const { return strip_rows_; }
 
   void Multiply(const PanelProduct& product, const PanelSource<Format>& next,
                 Prefetcher& prefetcher) {
-    WithConstant<kRows>(product.rows, [&](auto rows) {
+    WithConstant<kStripRows>(product.rows, [&](auto rows) {
       for (int column = 0; column < product.columns;
            column += 2 * Isa::kLanes) {
         if (product.columns - column > Isa::kLanes) {
@@ -100,22 +114,31 @@ class VectorMultiplier {
       }
     }
   }
+
+  const int strip_rows_;
 };
 
 // Sums in AMX tiles. `Isa::Tiles` is the instructions or a model of them, with
-// eight tiles of 16 rows of 16 words: 0 to 3 hold sums, 4 and 5 two strips of
-// rows, 6 and 7 the halves of the panel. A row or column of sums depends on no
-// other, so those past the edge may hold anything.
+// eight tiles 16 words wide: 0 to 3 hold sums and 4 and 5 two strips, each with
+// a strip's rows; 6 and 7 hold the halves of one step of the panel. A row or
+// column of sums depends on no other, so those past the edge may hold anything.
 template <typename IsaType>
 class TileMultiplier {
  public:
   using Isa = IsaType;
   using Format = Pairs<Isa>;
   static constexpr int kStripRows = 16;
-  static constexpr int kRows = 2 * kStripRows;
+  static constexpr int kStrips = 2;
   static constexpr int kMaxPanelSteps = 16;  // A 32 KiB panel.
 
+  static constexpr int kTicks = 4;
   static constexpr int kDecodeTicks = 0;
+
+  explicit TileMultiplier(int rows)
+      : strip_rows_(EvenStripRows(rows, kStrips, kStripRows)),
+        tiles_(strip_rows_) {}
+
+  int strip_rows() const { return strip_rows_; }
 
   void Multiply(const PanelProduct& product, const PanelSource<Format>& next,
                 Prefetcher& prefetcher) {
@@ -125,7 +148,7 @@ class TileMultiplier {
                                ? 0
                                : Min(next.depth / kStepDepth<Format>,
                                      CeilDiv(product.words, kStepWords));
-    const bool tall = product.rows > kStripRows;
+    const bool tall = product.rows > strip_rows_;
     if (product.columns > kTileColumns) {
       tall ? Run<true, true>(product, next, overlapped, prefetcher)
            : Run<false, true>(product, next, overlapped, prefetcher);
@@ -143,11 +166,11 @@ class TileMultiplier {
   static constexpr int kRowBytes = 4 * kStepWords;
   static constexpr int kPanelRowBytes = 4 * kPanelColumns;
 
-  static_assert(kRowMultiple % kStripRows == 0);
+  static_assert(kRowMultiple == kStrips * kStripRows);
 
   template <int kTile>
-  static JAX_MOE_INLINE float* SumsOf(float* sums) {
-    return sums + kTile / 2 * kStripRows * kPanelColumns +
+  JAX_MOE_INLINE float* SumsOf(float* sums) const {
+    return sums + kTile / 2 * strip_rows_ * kPanelColumns +
            kTile % 2 * kTileColumns;
   }
 
@@ -162,21 +185,27 @@ class TileMultiplier {
     tiles_.template Store<kTile>(SumsOf<kTile>(sums), kPanelRowBytes);
   }
 
+  // Prefetches and tile loads need the same buffers, so a burst of the former
+  // would stall the latter.
   template <bool kTall, bool kWide>
   JAX_MOE_INLINE void Step(const uint32_t* packed, int strip_words,
-                           const uint32_t* panel) {
+                           const uint32_t* panel, Prefetcher& prefetcher) {
     tiles_.template LoadOnce<4>(packed, kRowBytes);
+    prefetcher.Tick();
     tiles_.template Load<6>(panel, kPanelRowBytes);
     tiles_.template Dot<0, 4, 6>();
+    prefetcher.Tick();
     if constexpr (kWide) {
       tiles_.template Load<7>(panel + kTileColumns, kPanelRowBytes);
       tiles_.template Dot<1, 4, 7>();
     }
+    prefetcher.Tick();
     if constexpr (kTall) {
       tiles_.template LoadOnce<5>(packed + strip_words, kRowBytes);
       tiles_.template Dot<2, 5, 6>();
       if constexpr (kWide) tiles_.template Dot<3, 5, 7>();
     }
+    prefetcher.Tick();
   }
 
   template <bool kTall, bool kWide>
@@ -187,6 +216,7 @@ class TileMultiplier {
           suspend] = product;
     const PanelSource<Format> next = shared_next;
     Prefetcher prefetcher = shared_prefetcher;
+
     if (!resume) {
       Begin<0>(sums, add);
       if constexpr (kWide) Begin<1>(sums, add);
@@ -194,8 +224,7 @@ class TileMultiplier {
       if constexpr (kTall && kWide) Begin<3>(sums, add);
     }
     for (int step = 0; step * kStepWords < words; ++step) {
-      Step<kTall, kWide>(packed, strip_words, panel);
-      prefetcher.Tick();
+      Step<kTall, kWide>(packed, strip_words, panel, prefetcher);
       if (step < overlapped) {
         next.Decode(step * kStepDepth<Format>, Plenty{}, Plenty{}, panel);
       }
@@ -211,6 +240,7 @@ class TileMultiplier {
     shared_prefetcher = prefetcher;
   }
 
+  const int strip_rows_;
   typename Isa::Tiles tiles_;
 };
 

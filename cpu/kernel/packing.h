@@ -19,13 +19,14 @@ template <typename Format>
 inline constexpr int kStepDepth = kStepWords * Format::kDepth;
 
 // Gathers `depth` values of each of the task's rows, from `first_k` on, as
-// [strip][step][row of the strip][kStepWords].
+// [strip][step][kStripRows][kStepWords], with `strip_rows` rows in a strip.
 template <typename Format, int kStripRows>
-void PackRows(const Task& task, int first_k, int depth, uint32_t* packed) {
+void PackRows(const Task& task, int strip_rows, int first_k, int depth,
+              uint32_t* packed) {
   using Isa = typename Format::Isa;
   using Element = typename Format::Element;
-  for (int first = 0; first < task.rows; first += kStripRows) {
-    const int rows = Min(kStripRows, task.rows - first);
+  for (int first = 0; first < task.rows; first += strip_rows) {
+    const int rows = Min(strip_rows, task.rows - first);
     const Element* from[kStripRows];
     for (int row = 0; row < rows; ++row) {
       from[row] = static_cast<const Element*>(

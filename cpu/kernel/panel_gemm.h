@@ -26,6 +26,8 @@ class PanelGemm {
         workspace_(workspace),
         blocking_(task),
         matrices_(weights_.matrices()),
+        multiplier_(task.rows),
+        call_rows_(Multiplier::kStrips * multiplier_.strip_rows()),
         matrix_sums_(RoundUp(task.rows, kRowMultiple) * kPanelColumns) {}
 
   void Run(TaskQueue& queue) {
@@ -37,9 +39,9 @@ class PanelGemm {
     for (Block block = blocking_.First(), next; block.depth > 0; block = next) {
       if (block.matrix == 0 && block.column == 0 &&
           block.k == blocking_.ChunkStart(block.k)) {
-        PackRows<Format, Multiplier::kStripRows>(task_, task_.first_k + block.k,
-                                                 blocking_.ChunkDepth(block.k),
-                                                 workspace_.rows);
+        PackRows<Format, Multiplier::kStripRows>(
+            task_, multiplier_.strip_rows(), task_.first_k + block.k,
+            blocking_.ChunkDepth(block.k), workspace_.rows);
       }
       next = blocking_.After(block);
       Prefetcher prefetcher(workspace_);
@@ -51,9 +53,10 @@ class PanelGemm {
         blocking.ListRows(0, 0, coming->rows, prefetcher);
         blocking.ListWeights(blocking.First(), prefetcher);
       }
-      prefetcher.Pace(
-          CeilDiv(block.columns, kPanelColumns) * CeilDiv(block.depth, kStep) *
-          (Multiplier::kDecodeTicks + CeilDiv(task_.rows, Multiplier::kRows)));
+      prefetcher.Pace(CeilDiv(block.columns, kPanelColumns) *
+                      CeilDiv(block.depth, kStep) *
+                      (Multiplier::kDecodeTicks +
+                       Multiplier::kTicks * CeilDiv(task_.rows, call_rows_)));
       MultiplyBlock(block, next, prefetcher);
     }
   }
@@ -79,7 +82,7 @@ class PanelGemm {
     constexpr int kStripStep = Multiplier::kStripRows * kStepWords;
     const int strip_words =
         CeilDiv(blocking_.ChunkDepth(start), kStep) * kStripStep;
-    const bool one_call = task_.rows <= Multiplier::kRows;
+    const bool one_call = task_.rows <= call_rows_;
     for (int column = block.column; column < last_column;
          column += kPanelColumns) {
       for (int k = block.k, depth; k < last_k; k += depth) {
@@ -121,15 +124,14 @@ class PanelGemm {
     // Sums that are finished in one call can all use the same place.
     const bool fleeting = finishes && !all.add && matrices_ == 1;
     PanelProduct product = all;
-    for (int row = 0; row < all.rows; row += Multiplier::kRows) {
+    for (int row = 0; row < all.rows; row += call_rows_) {
       float* sums = all.sums + (fleeting ? 0 : row) * kPanelColumns;
 
-      product.rows = Min(Multiplier::kRows, all.rows - row);
+      product.rows = Min(call_rows_, all.rows - row);
       product.sums = sums + matrix * matrix_sums_;
       multiplier_.Multiply(
           product, row + product.rows < all.rows ? kKeep : next, prefetcher);
-      product.packed +=
-          Multiplier::kRows / Multiplier::kStripRows * all.strip_words;
+      product.packed += Multiplier::kStrips * all.strip_words;
       if (finishes)
         Emit<Isa>(task_, {row, product.rows, column, sums, matrix_sums_});
     }
@@ -140,8 +142,9 @@ class PanelGemm {
   Workspace& workspace_;
   const Blocking<Multiplier> blocking_;
   const int matrices_;
-  const int matrix_sums_;  // Floats in the sums of one panel of one matrix.
   Multiplier multiplier_;
+  const int call_rows_;
+  const int matrix_sums_;  // Floats in the sums of one panel of one matrix.
 };
 
 }  // namespace jax_moe::cpu

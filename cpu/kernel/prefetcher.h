@@ -60,26 +60,29 @@ class Prefetcher {
 
   // Spreads the list over this many calls of Tick.
   JAX_MOE_INLINE void Pace(int ticks) {
-    runs_per_tick_ = CeilDiv(static_cast<int>(end_ - next_), ticks);
+    rate_ = CeilDiv(static_cast<int>(end_ - next_) << kFractionBits, ticks);
   }
 
   JAX_MOE_INLINE void Tick() {
-    const char** const stop =
-        next_ + Min<int64_t>(runs_per_tick_, end_ - next_);
-    for (const char** run = next_; run != stop; ++run) {
+    for (due_ += rate_; due_ >> kFractionBits && next_ != end_;
+         due_ -= 1 << kFractionBits) {
       JAX_MOE_UNROLL
-      for (int at = 0; at < kRunBytes; at += kLineBytes) PrefetchToL2(*run, at);
+      for (int at = 0; at < kRunBytes; at += kLineBytes)
+        PrefetchToL2(*next_, at);
+      ++next_;
     }
-    next_ = stop;
   }
 
  private:
   static constexpr int kStreams = 8;
+  static constexpr int kFractionBits = 8;
 
   const char** next_;
   const char** end_;
   const char** limit_;
-  int runs_per_tick_ = 0;
+  // In runs, as fixed-point numbers.
+  unsigned rate_ = 0;
+  unsigned due_ = 0;
 };
 
 }  // namespace jax_moe::cpu

@@ -35,7 +35,7 @@ class StreamGemm {
         RoundUp(task_.columns, kPanelColumns) * column_sums_ * sizeof(float));
     for (int k = 0, depth; k < task_.depth; k += depth) {
       depth = Min(kChunkDepth, task_.depth - k);
-      PackRows<Format, kRows>(task_, task_.first_k + k, depth, packed_);
+      PackRows<Format, kRows>(task_, kRows, task_.first_k + k, depth, packed_);
       weights_.transposed ? StreamColumns(k, depth) : StreamDepth(k, depth);
     }
     for (int column = 0; column < task_.columns; column += kPanelColumns) {
