@@ -74,6 +74,7 @@ struct Gemm {
   Weights weights;
   Epilogue epilogue;
   int after = -1;  // An earlier gemm of the group that writes `rows`.
+  int node = 0;    // That holds the weights; the same as that of `after`.
 };
 
 // The kernels work on panels of this many columns: two AMX tiles, and one cache

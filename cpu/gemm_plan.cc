@@ -69,15 +69,22 @@ void CutBandsAndStripes(const Gemm& gemm, int64_t tasks, GemmPlan& plan) {
 
 }  // namespace
 
-std::vector<GemmPlan> PlanGroup(std::span<const Gemm> gemms, int threads) {
-  // A task is one share of the work that is left. Parts change the rounding, so
-  // their shares do not depend on the threads.
+std::vector<GemmPlan> PlanGroup(std::span<const Gemm> gemms, int threads,
+                                int nodes) {
+  // A task is one share of the work that is left on its node. Parts change the
+  // rounding, so their shares depend on neither threads nor nodes.
   constexpr int kSharesPerThread = 2;
   constexpr int kPartShares = 48;
-  const int shares = threads == 1 ? 1 : threads * kSharesPerThread;
+  const int shares =
+      threads == 1 ? 1 : CeilDiv(threads * kSharesPerThread, nodes);
 
   double cost_left = 0;
-  for (const Gemm& gemm : gemms) cost_left += Cost(gemm);
+  std::vector<double> left_on_node(nodes);
+  for (const Gemm& gemm : gemms) {
+    const double cost = Cost(gemm);
+    cost_left += cost;
+    left_on_node[gemm.node] += cost;
+  }
   // From 3 to 15 microseconds.
   const double least_cost =
       std::clamp<double>(cost_left / kPartShares, 32 << 10, 128 << 10);
@@ -87,20 +94,23 @@ std::vector<GemmPlan> PlanGroup(std::span<const Gemm> gemms, int threads) {
   int64_t tasks = 0, partial_sums = 0;
   for (const Gemm& gemm : gemms) {
     const double cost = Cost(gemm);
-    const auto tasks_for = [&](int of_shares) -> int64_t {
-      return std::ceil(cost / std::max(cost_left / of_shares, least_cost));
+    const auto tasks_for = [&](double share) -> int64_t {
+      return std::ceil(cost / std::max(share, least_cost));
     };
     GemmPlan& plan = plans.emplace_back();
     plan.first_task = tasks;
     plan.first_partial = partial_sums;
     plan.part_sums = gemm.m * gemm.weights.matrices() *
                      RoundUp(int64_t{gemm.n}, kPanelColumns);
-    plan.parts = CutParts(gemm, tasks_for(kPartShares),
+    plan.parts = CutParts(gemm, tasks_for(cost_left / kPartShares),
                           (kMaxPartialSums - partial_sums) / plan.part_sums);
-    CutBandsAndStripes(gemm, tasks_for(shares) / plan.parts.count, plan);
+    CutBandsAndStripes(
+        gemm, tasks_for(left_on_node[gemm.node] / shares) / plan.parts.count,
+        plan);
     tasks += plan.tasks();
     if (plan.parts.count > 1) partial_sums += plan.parts.count * plan.part_sums;
     cost_left -= cost;
+    left_on_node[gemm.node] -= cost;
   }
   return plans;
 }

@@ -30,7 +30,8 @@ struct GemmPlan {
   int64_t part_sums;
 };
 
-std::vector<GemmPlan> PlanGroup(std::span<const Gemm> gemms, int threads);
+std::vector<GemmPlan> PlanGroup(std::span<const Gemm> gemms, int threads,
+                                int nodes);
 
 }  // namespace jax_moe::cpu
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <iterator>
 #include <memory>
 #include <optional>
 #include <span>
@@ -12,8 +13,10 @@
 #include "cpu/gemm.h"
 #include "cpu/gemm_plan.h"
 #include "cpu/kernels.h"
+#include "cpu/stats.h"
 #include "cpu/thread_count.h"
 #include "cpu/thread_pool.h"
+#include "cpu/topology.h"
 
 namespace jax_moe::cpu {
 namespace {
@@ -27,19 +30,36 @@ float* PartialSums() {
   return buffer->sums;
 }
 
-// Hands a group's tasks to the threads, in order. A task waits only before it
-// starts and only for earlier ones, so the waits cannot deadlock.
+// Hands a group's tasks to the threads. Each node has a line of them, which is
+// served in order: first by its own threads, and by others once theirs is
+// empty. A task waits only before it starts and only for earlier ones of its
+// line, so the waits cannot deadlock.
 class Schedule {
  public:
   Schedule(const Kernels& kernels, std::span<const Gemm> gemms)
       : kernels_(kernels),
         gemms_(gemms),
-        plans_(PlanGroup(gemms, ThreadCount())),
+        topology_(Topology::Get()),
+        plans_(PlanGroup(gemms, ThreadCount(), topology_.size())),
         tasks_(plans_.back().first_task + plans_.back().tasks()),
         threads_(std::min<int64_t>(tasks_, ThreadCount())),
         partials_(PartialSums()),
         finished_results_(gemms.size()),
-        finished_parts_(tasks_) {}
+        finished_parts_(tasks_),
+        lines_(topology_.size()) {
+    for (Line& line : lines_) line.stretches.reserve(gemms.size());
+    for (size_t i = 0; i < gemms.size(); ++i) {
+      Line& line = lines_[gemms[i].node];
+      line.stretches.push_back({line.tasks, i});
+      line.tasks += plans_[i].tasks();
+    }
+  }
+
+  ~Schedule() {
+    const int64_t remote = remote_tasks_.load(std::memory_order_relaxed);
+    stats.local_tasks.fetch_add(tasks_ - remote, std::memory_order_relaxed);
+    stats.remote_tasks.fetch_add(remote, std::memory_order_relaxed);
+  }
 
   int threads() const { return threads_; }
 
@@ -60,6 +80,18 @@ class Schedule {
   // On a cache line of its own.
   struct alignas(64) Counter : std::atomic<int64_t> {};
 
+  struct Line {
+    // The tasks of one product, which start at `first` in the line.
+    struct Stretch {
+      int64_t first;
+      size_t gemm;
+    };
+
+    std::vector<Stretch> stretches;
+    int64_t tasks = 0;
+    Counter next{};
+  };
+
   struct Claim {
     Task task;
     int64_t number;
@@ -70,40 +102,53 @@ class Schedule {
   // One thread's end of the schedule.
   class Queue final : public TaskQueue {
    public:
-    explicit Queue(Schedule& schedule) : schedule_(schedule) {}
+    explicit Queue(Schedule& schedule)
+        : schedule_(schedule), node_(schedule.topology_.CurrentNode()) {}
 
     const Task* Preview() override {
-      if (schedule_.IsRunningOut()) return nullptr;
-      next_ = schedule_.ClaimNext();
+      if (schedule_.IsRunningOut(node_)) return nullptr;
+      next_ = schedule_.ClaimNext(node_);
       if (!next_) return nullptr;
       next_->task.previewed = true;
       return &next_->task;
     }
 
     std::optional<Claim> Pop() {
-      return next_ ? std::exchange(next_, std::nullopt) : schedule_.ClaimNext();
+      return next_ ? std::exchange(next_, std::nullopt)
+                   : schedule_.ClaimNext(node_);
     }
 
    private:
     Schedule& schedule_;
+    const int node_;
     std::optional<Claim> next_;
   };
 
   // A task taken early could then be one that an idle thread needs.
-  bool IsRunningOut() const {
-    return tasks_ - next_task_.load(std::memory_order_relaxed) < threads_;
+  bool IsRunningOut(int node) const {
+    const Line& line = lines_[node];
+    return line.tasks - line.next.load(std::memory_order_relaxed) < threads_;
   }
 
-  std::optional<Claim> ClaimNext() {
-    const int64_t number = next_task_.fetch_add(1, std::memory_order_relaxed);
-    if (number >= tasks_) return std::nullopt;
-    const size_t index =
-        std::ranges::upper_bound(plans_, number, {}, &GemmPlan::first_task) -
-        plans_.begin() - 1;
+  std::optional<Claim> ClaimNext(int node) {
+    for (size_t away = 0; away < lines_.size(); ++away) {
+      Line& line = lines_[(node + away) % lines_.size()];
+      const int64_t place = line.next.fetch_add(1, std::memory_order_relaxed);
+      if (place >= line.tasks) continue;
+      if (away > 0) remote_tasks_.fetch_add(1, std::memory_order_relaxed);
+      const auto [first, gemm] = *std::prev(std::ranges::upper_bound(
+          line.stretches, place, {}, &Line::Stretch::first));
+      return ClaimOf(gemm, place - first);
+    }
+    return std::nullopt;
+  }
+
+  // `number` counts from the product's first task.
+  Claim ClaimOf(size_t index, int64_t number) const {
     const Gemm& gemm = gemms_[index];
     const GemmPlan& plan = plans_[index];
-    const int64_t part = (number - plan.first_task) % plan.parts.count;
-    const int64_t result = (number - plan.first_task) / plan.parts.count;
+    const int64_t part = number % plan.parts.count;
+    const int64_t result = number / plan.parts.count;
 
     Task task = {};
     task.gemm = &gemm;
@@ -118,7 +163,7 @@ class Schedule {
       task.partial = partials_ + plan.first_partial + part * plan.part_sums +
                      task.first_column * task.rows * gemm.weights.matrices();
     }
-    return Claim{task, number, index, part};
+    return {task, plan.first_task + number, index, part};
   }
 
   void WaitFor(int gemm) const {
@@ -144,13 +189,15 @@ class Schedule {
 
   const Kernels& kernels_;
   const std::span<const Gemm> gemms_;
+  const Topology& topology_;
   const std::vector<GemmPlan> plans_;
   const int64_t tasks_;
   const int threads_;
   float* const partials_;
   std::vector<Counter> finished_results_;         // For each product.
   std::vector<std::atomic<int>> finished_parts_;  // At each first part's task.
-  Counter next_task_{};
+  std::vector<Line> lines_;                       // For each node.
+  Counter remote_tasks_{};
 };
 
 }  // namespace

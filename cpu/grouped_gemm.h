@@ -9,8 +9,8 @@
 namespace jax_moe::cpu {
 
 // Computes a group of non-empty products in one stage of the pool, starting
-// them in their order. The results depend neither on timing nor on the number
-// of threads.
+// each node's in their order. The results depend neither on timing nor on the
+// number of threads.
 void MultiplyGroup(const Kernels& kernels, std::span<const Gemm> gemms);
 
 }  // namespace jax_moe::cpu

@@ -20,6 +20,7 @@
 #include "cpu/pages.h"
 #include "cpu/stats.h"
 #include "cpu/thread_pool.h"
+#include "cpu/topology.h"
 
 namespace jax_moe::cpu {
 namespace {
@@ -173,25 +174,27 @@ class Layer {
     const Matrices& first = shape_.gated ? problem_.gate : problem_.up;
     const int n = shape_.intermediate;
     const Bias up_bias = BiasOf(problem_.up_bias, group, n, 0);
-    return {.m = group.rows,
-            .n = n,
-            .k = shape_.hidden,
-            .rows = {problem_.x, shape_.dtype, shape_.hidden,
-                     scratch_.row_tokens + group.first_row},
-            .weights = {{MatrixOf(first, group),
-                         shape_.gated ? MatrixOf(problem_.up, group) : nullptr},
-                        first.row_stride,
-                        problem_.transposed},
-            .epilogue = {
-                .out = RowsOf<void>(scratch_.activations,
-                                    scratch_.activation_stride, group),
-                .scale_before =
-                    problem_.weight_on_input ? WeightsOf(group) : nullptr,
-                .bias = {shape_.gated ? BiasOf(problem_.gate_bias, group, n, 0)
-                                      : up_bias,
-                         up_bias},
-                .activation = &problem_.activation,
-                .bypass_cache = Overflows(n)}};
+    return {
+        .m = group.rows,
+        .n = n,
+        .k = shape_.hidden,
+        .rows = {problem_.x, shape_.dtype, shape_.hidden,
+                 scratch_.row_tokens + group.first_row},
+        .weights = {{MatrixOf(first, group),
+                     shape_.gated ? MatrixOf(problem_.up, group) : nullptr},
+                    first.row_stride,
+                    problem_.transposed},
+        .epilogue = {.out = RowsOf<void>(scratch_.activations,
+                                         scratch_.activation_stride, group),
+                     .scale_before =
+                         problem_.weight_on_input ? WeightsOf(group) : nullptr,
+                     .bias = {shape_.gated
+                                  ? BiasOf(problem_.gate_bias, group, n, 0)
+                                  : up_bias,
+                              up_bias},
+                     .activation = &problem_.activation,
+                     .bypass_cache = Overflows(n)},
+        .node = NodeOf(group)};
   }
 
   Gemm Down(const Group& group, int column, int columns) const {
@@ -207,14 +210,16 @@ class Layer {
         .rows = RowsOf<const void>(scratch_.activations,
                                    scratch_.activation_stride, group),
         .weights = weights,
-        .epilogue = {
-            .out = direct() ? y
-                            : RowsOf<void>(scratch_.results,
-                                           scratch_.wave_columns, group),
-            .bias = {BiasOf(problem_.down_bias, group, shape_.output, column)},
-            .scale_after =
-                problem_.weight_on_input ? nullptr : WeightsOf(group),
-            .bypass_cache = Overflows(columns)}};
+        .epilogue = {.out = direct()
+                                ? y
+                                : RowsOf<void>(scratch_.results,
+                                               scratch_.wave_columns, group),
+                     .bias = {BiasOf(problem_.down_bias, group, shape_.output,
+                                     column)},
+                     .scale_after =
+                         problem_.weight_on_input ? nullptr : WeightsOf(group),
+                     .bypass_cache = Overflows(columns)},
+        .node = NodeOf(group)};
   }
 
   // Adds up each token's rows in the order of its slots.
@@ -230,9 +235,7 @@ class Layer {
         if (direct() && count > 0) continue;
         kernels_.add_rows({scratch_.results, shape_.dtype,
                            scratch_.wave_columns, scratch_.token_rows + start},
-                          count,
-
-                          columns, y.At(token, column));
+                          count, columns, y.At(token, column));
       }
     };
     ParallelForRows(Stage::kCombine, last - first, token_bytes, combine);
@@ -241,6 +244,10 @@ class Layer {
   // Whether this many columns of every row outgrow the cores' own caches.
   bool Overflows(int columns) const {
     return rows_ * columns * SizeOf(shape_.dtype) > kMaxCachedBytes;
+  }
+
+  int NodeOf(const Group& group) const {
+    return topology_.NodeOfExpert(group.expert, shape_.experts);
   }
 
   const void* MatrixOf(const Matrices& stack, const Group& group) const {
@@ -270,6 +277,7 @@ class Layer {
   const Scratch& scratch_;
   const HeldExperts held_;
   const Kernels& kernels_;
+  const Topology& topology_ = Topology::Get();
   std::vector<Group> groups_;  // Of the current batch.
   int64_t rows_ = 0;           // In the current batch.
 };

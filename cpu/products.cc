@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <numeric>
 #include <vector>
 
 #include "common/problem.h"
@@ -13,6 +14,7 @@
 #include "cpu/grouped_gemm.h"
 #include "cpu/pages.h"
 #include "cpu/thread_pool.h"
+#include "cpu/topology.h"
 
 namespace jax_moe::cpu {
 namespace {
@@ -21,8 +23,10 @@ int64_t ResultBytes(const ProductOptions& options, const Product& product) {
   return int64_t{product.rows} * product.out * SizeOf(options.out_dtype);
 }
 
+// Product i has matrix `matrices[i]` of a stack of `stack_size`.
 void MultiplyAll(const ProductOptions& options,
-                 const std::vector<Product>& products) {
+                 const std::vector<Product>& products,
+                 const std::vector<int>& matrices, int stack_size) {
   int64_t result_bytes = 0;
   for (const Product& product : products) {
     result_bytes += ResultBytes(options, product);
@@ -37,7 +41,9 @@ void MultiplyAll(const ProductOptions& options,
          .rows = {lhs, options.dtype, in},
          .weights = {{rhs}, options.transposed ? in : out, options.transposed},
          .epilogue = {.out = {result, options.out_dtype, out},
-                      .bypass_cache = result_bytes > kMaxCachedBytes}});
+                      .bypass_cache = result_bytes > kMaxCachedBytes},
+         .node =
+             Topology::Get().NodeOfExpert(matrices[gemms.size()], stack_size)});
   }
   MultiplyGroup(*ChosenKernels().kernels, gemms);
 }
@@ -63,6 +69,7 @@ void Backend::RaggedDot(const RaggedDotProblem& problem, void* /*scratch*/) {
 
   // The held groups are consecutive, and so are their rows.
   std::vector<Product> products;
+  std::vector<int> matrices;
   int first_held = 0, last_held = 0;
   for (int group = 0, row = 0; group < problem.groups; ++group) {
     const int rows =
@@ -70,6 +77,7 @@ void Backend::RaggedDot(const RaggedDotProblem& problem, void* /*scratch*/) {
     if (const int matrix = held.Find(group); matrix >= 0 && rows > 0) {
       if (products.empty()) first_held = row;
       last_held = row + rows;
+      matrices.push_back(matrix);
       products.push_back({lhs.At(row, 0),
                           Advance(problem.rhs.data, options.dtype,
                                   matrix * problem.rhs.matrix_stride),
@@ -79,7 +87,7 @@ void Backend::RaggedDot(const RaggedDotProblem& problem, void* /*scratch*/) {
   }
   ZeroRows(result, 0, first_held);
   ZeroRows(result, last_held, problem.rows);
-  MultiplyAll(options, products);
+  MultiplyAll(options, products, matrices, problem.matrices);
 }
 
 void Backend::GroupedGemm(const GroupedGemmProblem& problem,
@@ -89,7 +97,9 @@ void Backend::GroupedGemm(const GroupedGemmProblem& problem,
     results.push_back({product.result, ResultBytes(problem.options, product)});
   }
   FaultIn(results);
-  MultiplyAll(problem.options, problem.products);
+  std::vector<int> matrices(problem.products.size());
+  std::iota(matrices.begin(), matrices.end(), 0);
+  MultiplyAll(problem.options, problem.products, matrices, matrices.size());
 }
 
 }  // namespace jax_moe::cpu

@@ -34,6 +34,9 @@ struct Stats {
   std::array<Tally, kStageNames.size()> stages;
   Tally wakeups;  // From a caller's signal until the worker runs.
   std::atomic<int64_t> sleeps;
+  // By whether a product's task ran on its weights' node.
+  std::atomic<int64_t> local_tasks;
+  std::atomic<int64_t> remote_tasks;
 };
 
 inline constinit Stats stats = {};

@@ -1,7 +1,5 @@
 #include "cpu/thread_count.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <charconv>
 #include <cstdio>
@@ -11,22 +9,14 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
-#include <thread>
+
+#include "cpu/system_files.h"
+#include "cpu/topology.h"
 
 namespace jax_moe::cpu {
 namespace {
 
 constexpr int kMaxThreads = 1024;
-
-// Empty for a file that cannot be read.
-std::string ReadFile(const std::string& path) {
-  std::string text(4096, '\0');
-  FILE* file = fopen(path.c_str(), "re");
-  if (!file) return "";
-  text.resize(fread(text.data(), 1, text.size(), file));
-  fclose(file);
-  return text;
-}
 
 // No limit is written "max" in cgroup v2 and -1 in v1.
 std::optional<double> QuotaOf(const std::string& folder, bool v2) {
@@ -39,14 +29,6 @@ std::optional<double> QuotaOf(const std::string& folder, bool v2) {
     return std::nullopt;
   }
   return quota / period;
-}
-
-int AllowedCores() {
-#ifdef __linux__
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
-#endif
-  return std::thread::hardware_concurrency();
 }
 
 int ParseCount(std::string_view text) {
@@ -95,8 +77,8 @@ int ThreadCount() {
     const char* setting = std::getenv("JAX_MOE_NUM_THREADS");
     if (setting && *setting) return ParseCount(setting);
     // Rounded down: a throttled thread stalls its stage for a whole period.
-    const double cores =
-        std::min<double>(AllowedCores(), CgroupQuota().value_or(kMaxThreads));
+    const double cores = std::min<double>(AllowedCpus().size(),
+                                          CgroupQuota().value_or(kMaxThreads));
     return std::clamp(static_cast<int>(cores), 1, kMaxThreads);
   }();
   return count;

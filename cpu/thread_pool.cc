@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <cstdint>
 #include <cstdlib>
 #include <deque>
@@ -22,6 +21,7 @@
 #include "common/portability.h"
 #include "cpu/stats.h"
 #include "cpu/thread_count.h"
+#include "cpu/topology.h"
 #include "cpu/workspace.h"
 
 #ifdef __x86_64__
@@ -100,10 +100,9 @@ class Pool {
  private:
   struct alignas(64) Worker {
     WorkspacePtr workspace = NewWorkspace();
-    std::atomic<bool> asleep = false;
-    std::mutex mutex;
-    std::condition_variable signal;
-    Clock::time_point signalled;  // Guarded by `mutex`.
+    // No lock: a worker descheduled while it held one would stall the caller.
+    std::atomic<int> asleep = false;
+    std::atomic<Clock::time_point> signalled;
   };
 
   static bool IsValid(uint64_t ticket) {
@@ -148,6 +147,7 @@ class Pool {
 #ifdef __linux__
     pthread_setname_np(pthread_self(), "jax_moe");
 #endif
+    Topology::Get().Bind(index + 1);
     const FlushSubnormals flush;
     while (true) {
       for (Backoff backoff; !HasWorkFor(index); backoff.Pause()) {
@@ -163,22 +163,18 @@ class Pool {
   // A sleeper sets `asleep` and reads the tickets; a caller sets the tickets
   // and reads `asleep`. In sequential consistency one of them sees the other.
   void Sleep(Worker& worker, int index) {
-    std::unique_lock lock(worker.mutex);
     worker.asleep.store(true);
     if (HasWorkFor(index)) return worker.asleep.store(false);
     stats.sleeps.fetch_add(1, std::memory_order_relaxed);
-    worker.signal.wait(lock, [&] { return !worker.asleep.load(); });
+    worker.asleep.wait(true);
     stats.wakeups.AddSince(worker.signalled);
   }
 
   static void Wake(Worker& worker) {
     if (!worker.asleep.load()) return;
-    {
-      const std::lock_guard lock(worker.mutex);
-      worker.asleep.store(false);
-      worker.signalled = Clock::now();
-    }
-    worker.signal.notify_one();
+    worker.signalled.store(Clock::now());
+    worker.asleep.store(false);
+    worker.asleep.notify_one();
   }
 
   std::mutex turn_;             // Held by the caller whose stage runs.

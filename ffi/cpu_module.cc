@@ -1,12 +1,17 @@
 #include <cstddef>
+#include <cstdint>
 
 #include "cpu/backend.h"
 #include "cpu/dispatch.h"
+#include "cpu/placement.h"
 #include "cpu/stats.h"
 #include "cpu/thread_count.h"
+#include "cpu/thread_pool.h"
+#include "cpu/topology.h"
 #include "ffi/module.h"
 #include "nanobind/nanobind.h"
 #include "nanobind/stl/optional.h"
+#include "nanobind/stl/pair.h"
 #include "nanobind/stl/string.h"
 #include "nanobind/stl/vector.h"
 
@@ -21,14 +26,12 @@ nb::dict Info() {
   info["kernel"] = choice.name;
   info["reason"] = choice.reason;
   info["threads"] = cpu::ThreadCount();
+  info["NUMA nodes"] = cpu::Topology::Get().size();
   return info;
 }
 
-nb::dict Describe(const cpu::Tally& tally) {
-  nb::dict description;
-  description["count"] = tally.count.load();
-  description["seconds"] = tally.nanoseconds.load() * 1e-9;
-  return description;
+nb::tuple Describe(const cpu::Tally& tally) {
+  return nb::make_tuple(tally.count.load(), tally.nanoseconds.load() * 1e-9);
 }
 
 nb::dict Stats() {
@@ -39,7 +42,16 @@ nb::dict Stats() {
   stats["sleeps"] = cpu::stats.sleeps.load();
   stats["wakeups"] = Describe(cpu::stats.wakeups);
   stats["stages"] = stages;
+  stats["local_tasks"] = cpu::stats.local_tasks.load();
+  stats["remote_tasks"] = cpu::stats.remote_tasks.load();
   return stats;
+}
+
+void RunEmptyStages(int stages) {
+  for (int stage = 0; stage < stages; ++stage) {
+    cpu::ParallelFor(cpu::Stage::kRows, cpu::ThreadCount(),
+                     [](int64_t, cpu::Workspace&) {});
+  }
 }
 
 }  // namespace
@@ -54,6 +66,18 @@ NB_MODULE(_cpu, module) {
   module.def("info", Info,
              "The kernel in use, the reason, and the pool's size.");
   module.def("stats", Stats, "The pool's counters and the time in each stage.");
+  module.def(
+      "nodes", [] { return cpu::Topology::Get().nodes(); },
+      "The number and the usable CPUs of each NUMA node.");
+  module.def("place_experts", cpu::PlaceExperts,
+             nb::call_guard<nb::gil_scoped_release>(),
+             "Moves a stack's pages, and gives the bytes on each of nodes().");
+  module.def("_run_empty_stages", RunEmptyStages,
+             "For benchmarks: stages with an empty task for each thread.");
+  module.def("_inject_nodes", cpu::Topology::Inject,
+             "For tests: what nodes() gives from now on.");
+  module.def("_read_nodes", cpu::ReadNodes, nb::arg("cpus"), nb::arg("root"),
+             "For tests: the nodes that the files under `root` describe.");
   module.def("_cgroup_quota", cpu::CgroupQuota, nb::arg("root"),
              "For tests: the CPU quota that the files under `root` describe.");
 }

@@ -5,6 +5,7 @@ import pkgutil
 # In a clone's root the sources shadow the installed package, which holds the compiled modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from jax_moe._cpu_runtime import CpuStats, cpu_stats, place_on_nodes
 from jax_moe._experts import Activation, Experts
 from jax_moe._grouped_gemm import grouped_gemm
 from jax_moe._lora import lora
@@ -15,11 +16,14 @@ from jax_moe._routing import Routing, route
 
 __all__ = [
     "Activation",
+    "CpuStats",
     "Experts",
     "Routing",
+    "cpu_stats",
     "grouped_gemm",
     "lora",
     "moe",
+    "place_on_nodes",
     "ragged_dot",
     "route",
     "row_sum",

@@ -1,15 +1,11 @@
-"""The CPU's choice of kernels and its thread pool. Settings are read once in a process."""
+"""The CPU's choice of kernels and its thread pool."""
 
 import concurrent.futures
 import ctypes
 import json
 import mmap
-import os
 import struct
-import subprocess
-import sys
 import tempfile
-import textwrap
 from pathlib import Path
 
 import jax
@@ -17,49 +13,20 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jax_moe
+from cpu_processes import (
+    COMPILE_LAYER,
+    FEW_ROWS,
+    LOAD_EXTENSION,
+    MANY_ROWS,
+    output,
+    python,
+    write_files,
+)
 from harness import CPU, F32, assert_same_bits, on
 from jax_moe import _cpu
 from layers import Layer, both_orientations
 
 AMX = [kernel for kernel in CPU if kernel.name == "amx"]
-# Each gives every thread several tasks; the first is cut along k.
-FEW_ROWS = Layer(tokens=2, hidden=1024, intermediate=512)
-MANY_ROWS = Layer(tokens=300, hidden=512, intermediate=256)
-
-# Loads the extension alone, which takes far less time than importing JAX.
-LOAD_EXTENSION = f"""
-import importlib.util, json
-spec = importlib.util.spec_from_file_location("_cpu", {_cpu.__file__!r})
-_cpu = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(_cpu)
-"""
-COMPILE_LAYER = f"""
-import jax, jax_moe, numpy as np
-from layers import Layer
-jax.config.update("jax_cpu_enable_async_dispatch", False)
-inputs = jax.device_put(Layer(tokens={MANY_ROWS.tokens}, hidden=512, intermediate=256).inputs())
-layer = jax.jit(jax_moe.moe).lower(*inputs).compile()
-run = lambda: np.asarray(layer(*inputs)).tobytes()
-"""
-
-
-def python(*sources, **settings):
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("JAX_MOE_")}
-    environment |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path), **settings}
-    return subprocess.run(
-        [sys.executable, "-c", "\n".join(map(textwrap.dedent, sources))],
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=120,
-        check=False,
-    )
-
-
-def output(*sources, **settings):
-    process = python(*sources, **settings)
-    assert process.returncode == 0, f"exit code {process.returncode}: {process.stderr}"
-    return process.stdout
 
 
 def info(prelude="", **settings):
@@ -168,9 +135,7 @@ class ThreadCountTest(parameterized.TestCase):
     def test_cgroup_quota(self, membership, files, cores):
         root = Path(self.enter_context(tempfile.TemporaryDirectory()))
         files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-        for name, text in (files | {"proc/self/cgroup": membership}).items():
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            (root / name).write_text(text + "\n")
+        write_files(root, files | {"proc/self/cgroup": membership})
         self.assertEqual(_cpu._cgroup_quota(str(root)), cores)
 
 
@@ -215,7 +180,6 @@ class PoolTest(parameterized.TestCase):
     def test_small_calls_start_no_threads_and_idle_threads_sleep(self):
         source = """
             import pathlib, time
-            from jax_moe import _cpu
 
             def states():
                 threads = pathlib.Path("/proc/self/task").glob("*/stat")
@@ -226,13 +190,35 @@ class PoolTest(parameterized.TestCase):
             assert states() == []
             for round in (1, 2):
                 run()
-                while states() != ["S"] * 3 or _cpu.stats()["sleeps"] < 3 * round:
+                while states() != ["S"] * 3 or jax_moe.cpu_stats().sleeps < 3 * round:
                     time.sleep(0.01)
-            stats = _cpu.stats()
-            assert stats["sleeps"] == stats["wakeups"]["count"] + 3, stats
-            print(stats["stages"]["route"]["count"], stats["stages"]["multiply"]["count"])
+            stats = jax_moe.cpu_stats()
+            assert stats.sleeps == stats.wakeups.times + 3 and stats.wakeups.seconds > 0, stats
+            print(stats.stages["route"].times, stats.stages["multiply"].times)
         """
         self.assertEqual(output(COMPILE_LAYER, source, JAX_MOE_NUM_THREADS="4"), "1 2\n")
+
+    @on(CPU[:1])
+    def test_stats_count_the_calls_in_between(self, kernel):
+        kernel.run(jax_moe.softmax, np.ones((3, 5), F32))
+        before = jax_moe.cpu_stats()
+        kernel.run(jax_moe.moe, *MANY_ROWS.inputs())
+        stats = jax_moe.cpu_stats() - before
+        ran = {name: tally.times for name, tally in stats.stages.items() if tally.seconds > 0}
+        self.assertEqual(ran, {"sort": 1, "multiply": 1, "combine": 1})
+        self.assertGreaterEqual(stats.local_tasks + stats.remote_tasks, 2 * MANY_ROWS.experts)
+
+    def test_two_crowded_processes_on_one_core(self):
+        one_core = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
+        source = "import zlib; print({zlib.crc32(run()) for _ in range(20)})"
+
+        def checksums(threads):
+            return output(one_core, COMPILE_LAYER, source, JAX_MOE_NUM_THREADS=threads)
+
+        with concurrent.futures.ThreadPoolExecutor(2) as processes:
+            first, second = processes.map(checksums, ["8", "64"])
+        self.assertRegex(first, r"^{\d+}$")
+        self.assertEqual(first, second)
 
     def test_fork(self):
         source = """

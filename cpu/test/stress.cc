@@ -1,23 +1,27 @@
-// A driver for the sanitizers, which cannot see into XLA. It runs layers from
-// several threads on buffers of their exact sizes, and makes stages fail.
+// Tests that run without XLA, which the sanitizers cannot see into and a cross
+// compiler cannot link. JAX_MOE_TEST_KERNELS names the kernels that are built.
 
+#include <pthread.h>
+#include <signal.h>
+#include <unistd.h>
+
+#include <algorithm>
 #include <atomic>
-#include <bit>
-#include <cmath>
-#include <cstddef>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
-#include <random>
+#include <latch>
 #include <stdexcept>
 #include <string>
 #include <thread>
 #include <vector>
 
-#include "common/problem.h"
-#include "cpu/backend.h"
 #include "cpu/dispatch.h"
+#include "cpu/stats.h"
+#include "cpu/test/random_layer.h"
+#include "cpu/thread_count.h"
 #include "cpu/thread_pool.h"
+#include "cpu/topology.h"
 
 namespace jax_moe::cpu {
 namespace {
@@ -27,72 +31,6 @@ void Expect(bool holds, const char* claim) {
   fprintf(stderr, "not true: %s\n", claim);
   abort();
 }
-
-// A seeded bfloat16 layer, routed by its own input.
-class RandomLayer {
- public:
-  explicit RandomLayer(int seed) : random_(seed) {
-    const int tokens = seed % 3 == 0 ? Draw(20, 70) : Draw(1, 6);
-    const int hidden = Draw(1, 600), intermediate = Draw(1, 200);
-    shape_ = {DType::kBF16, tokens,       Draw(1, 3), kExperts,
-              hidden,       intermediate, hidden,     seed % 4 != 0};
-    transposed_ = seed % 2;
-    x_ = Values(tokens * hidden);
-    logits_ = Values(tokens * (kExperts + 1));
-    for (auto& matrices : matrices_) {
-      matrices = Values(kExperts * hidden * intermediate);
-    }
-  }
-
-  std::vector<uint16_t> Run() const {
-    std::vector<int32_t> ids(shape_.tokens * shape_.top_k);
-    std::vector<float> weights(ids.size());
-    // The last expert is not held.
-    Backend::Route({DType::kBF16, shape_.tokens, kExperts + 1, shape_.top_k,
-                    Score::kSoftmax, true, 1, 1, 1, GroupScore::kMax,
-                    logits_.data(), nullptr, ids.data(), weights.data()});
-
-    std::vector<uint16_t> y(x_.size());
-    std::vector<std::byte> scratch(Backend::MoeScratchBytes(shape_),
-                                   std::byte{0xff});
-    MoeProblem problem = {};
-    problem.shape = shape_;
-    problem.transposed = transposed_;
-    problem.activation = {ActivationKind::kSilu, 1, INFINITY, 0};
-    problem.layers = 1;
-    problem.gate = Stack(0, shape_.hidden, shape_.intermediate);
-    problem.up = Stack(1, shape_.hidden, shape_.intermediate);
-    problem.down = Stack(2, shape_.intermediate, shape_.hidden);
-    problem.x = x_.data();
-    problem.ids = ids.data();
-    problem.weights = weights.data();
-    problem.y = y.data();
-    Backend::Moe(problem, scratch.data());
-    return y;
-  }
-
- private:
-  static constexpr int kExperts = 3;
-
-  int Draw(int low, int high) { return low + random_() % (high - low + 1); }
-
-  std::vector<uint16_t> Values(size_t count) {
-    std::vector<uint16_t> values(count);
-    for (uint16_t& value : values) {
-      value = std::bit_cast<uint32_t>(Draw(-100, 100) * 0.002f) >> 16;
-    }
-    return values;
-  }
-
-  Matrices Stack(int which, int in, int out) const {
-    return {matrices_[which].data(), in * out, transposed_ ? in : out};
-  }
-
-  std::minstd_rand random_;
-  MoeShape shape_;
-  bool transposed_;
-  std::vector<uint16_t> x_, logits_, matrices_[3];
-};
 
 void FailAStage() {
   std::string failure;
@@ -115,7 +53,8 @@ void RunEachTaskOnce(int tasks) {
 
 void Stress(int seed) {
   const RandomLayer layer(seed);
-  const std::vector<uint16_t> alone = layer.Run();
+  const RandomLayer::Array alone = layer.Run();
+  Expect(layer.IsRight(alone), "a layer agrees with the oracle");
   std::vector<std::thread> callers;
   for (int caller = 0; caller < 3; ++caller) {
     callers.emplace_back([&] {
@@ -127,17 +66,64 @@ void Stress(int seed) {
   for (std::thread& caller : callers) caller.join();
 }
 
+// Returns once every thread of the pool has held a task at the same time.
+std::vector<pthread_t> MeetWorkers() {
+  std::vector<pthread_t> threads(ThreadCount());
+  std::latch everyone(threads.size());
+  ParallelFor(Stage::kRows, threads.size(), [&](int64_t task, Workspace&) {
+    threads[task] = pthread_self();
+    everyone.arrive_and_wait();
+  });
+  std::erase(threads, pthread_self());
+  return threads;
+}
+
+// A signal handler holds each worker wherever it is, as a scheduler might.
+void RunWithWorkersDescheduled(int seed) {
+  static std::atomic<int> held;
+  static std::atomic<bool> released;
+  signal(SIGUSR1, [](int) {
+    for (++held; !released;) usleep(100);
+    --held;
+  });
+  const RandomLayer layer(seed);
+  const RandomLayer::Array expected = layer.Run();
+  const std::vector<pthread_t> workers = MeetWorkers();
+  // A worker that is just leaving a stage may still take one of the next's
+  // tasks; a sleeping one cannot.
+  while (stats.sleeps - stats.wakeups.count < std::ssize(workers)) usleep(100);
+  released = false;
+  for (const pthread_t worker : workers) pthread_kill(worker, SIGUSR1);
+  while (held < std::ssize(workers)) usleep(100);
+  Expect(layer.Run() == expected, "the caller alone finishes a layer");
+  released = true;
+  while (held > 0) usleep(100);
+  Expect(MeetWorkers().size() == workers.size(), "the workers come back");
+}
+
+void RunAll() {
+  for (int seed = 1; seed <= 12; ++seed) Stress(seed);
+#ifndef __SANITIZE_THREAD__  // It holds back signals to a sleeping thread.
+  RunWithWorkersDescheduled(3);
+#endif
+  // The last node has no thread, so all its tasks must be taken by others.
+  const std::vector<int> cpus = AllowedCpus();
+  Topology::Inject({{0, {cpus.front()}}, {1, {cpus.back()}}, {2, {1 << 16}}});
+  for (int seed = 13; seed <= 24; ++seed) Stress(seed);
+  Expect(stats.remote_tasks > 0, "threads take other nodes' tasks");
+}
+
 }  // namespace
 
 // Stands in for cpu/dispatch.cc, which would need every instruction set built.
 const KernelChoice& ChosenKernels() {
-  static const KernelChoice choice = {"amx_model", "", &kAmxModelKernels};
+  static const KernelChoice choice = {"", "", &JAX_MOE_TEST_KERNELS};
   return choice;
 }
 
 }  // namespace jax_moe::cpu
 
 int main() {
-  for (int seed = 1; seed <= 24; ++seed) jax_moe::cpu::Stress(seed);
+  jax_moe::cpu::RunAll();
   puts("passed");
 }
