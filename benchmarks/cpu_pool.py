@@ -1,0 +1,93 @@
+"""Times the CPU's thread pool: its stages, its sleep, and layers on crowded cores."""
+
+import argparse
+import concurrent.futures
+import multiprocessing
+import os
+import time
+from typing import Any
+
+import jax
+
+import jax_moe
+from benchmarks.cases import LAYERS, MoeCell
+from benchmarks.contenders import jax_layer
+from benchmarks.processes import run_apart
+from benchmarks.timing import seconds_per_call
+from jax_moe import _native
+
+CORES = len(os.sched_getaffinity(0))
+STAGES = 1000
+
+
+def overheads() -> dict[str, str]:
+    run_stages = _native.MODULES["cpu"]._run_empty_stages
+    jax.devices()  # XLA's idle threads count too.
+    hot = seconds_per_call(lambda: run_stages(STAGES), lambda: None) / STAGES
+
+    time.sleep(0.1)
+    used, seconds = time.process_time(), 0.5
+    time.sleep(seconds)
+    idle = (time.process_time() - used) / seconds
+
+    before = jax_moe.cpu_stats()
+    for _ in range(20):
+        run_stages(1)
+        time.sleep(0.005)
+    cold = jax_moe.cpu_stats() - before
+    stage, wakeups = cold.stages["rows"], cold.wakeups
+    return {
+        "An empty stage, threads awake": f"{hot * 1e6:.2f} µs",
+        "An empty stage, threads asleep": f"{stage.seconds / stage.times * 1e6:.0f} µs",
+        "Until a woken worker runs": f"{wakeups.seconds / max(wakeups.times, 1) * 1e6:.0f} µs",
+        "Of a core, from 100 ms after a call": f"{idle:.2%}",
+    }
+
+
+def layers(cells: list[MoeCell], together: Any) -> list[float]:
+    times = []
+    for cell in cells:
+        measure = jax_layer.ours(cell, transposed=True)
+        measure()  # Makes the arrays.
+        together.wait()
+        times.append(measure().seconds)
+    return times
+
+
+def crowded(cells: list[MoeCell], threads: int, processes: int) -> list[float]:
+    """The slowest process's time for each cell."""
+    with (
+        multiprocessing.get_context("spawn").Manager() as manager,
+        concurrent.futures.ThreadPoolExecutor(processes) as launchers,
+    ):
+        together = manager.Barrier(processes, timeout=300)
+        runs = [
+            launchers.submit(run_apart, layers, cells, together, JAX_MOE_NUM_THREADS=str(threads))
+            for _ in range(processes)
+        ]
+        return [max(times) for times in zip(*(run.result() for run in runs), strict=True)]
+
+
+def main() -> None:
+    flags = argparse.ArgumentParser(description=__doc__)
+    flags.add_argument("--layer", choices=list(LAYERS), default="granite-1b")
+    flags.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 256, 4096])
+    args = flags.parse_args()
+
+    print(f"| {CORES} cores | |\n|---|--:|")
+    for name, value in run_apart(overheads).items():
+        print(f"| {name} | {value} |")
+
+    cells = [MoeCell("cpu", "bfloat16", args.layer, tokens) for tokens in args.tokens]
+    print(f"\n| {args.layer}, µs | {' | '.join(f'T = {tokens}' for tokens in args.tokens)} |")
+    print(f"|---|{'--:|' * len(cells)}")
+    alone: list[float] = []
+    for threads, processes in (CORES, 1), (2 * CORES, 1), (CORES, 2):
+        times = crowded(cells, threads, processes)
+        alone = alone or times
+        row = [f"{t * 1e6:,.0f} ({t / base:.2f})" for t, base in zip(times, alone, strict=True)]
+        print(f"| {processes} x {threads} threads | {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
