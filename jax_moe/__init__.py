@@ -5,6 +5,8 @@ import pkgutil
 # In a clone's root the sources shadow the installed package, which holds the compiled modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from jax_moe import _export  # noqa: F401
+from jax_moe._all_to_all import moe_all_to_all
 from jax_moe._cpu_runtime import CpuStats, cpu_stats, place_on_nodes
 from jax_moe._experts import Activation, Experts
 from jax_moe._grouped_gemm import grouped_gemm
@@ -23,6 +25,7 @@ __all__ = [
     "grouped_gemm",
     "lora",
     "moe",
+    "moe_all_to_all",
     "place_on_nodes",
     "ragged_dot",
     "route",

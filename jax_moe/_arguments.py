@@ -108,7 +108,8 @@ def check_shape(name: str, array: Array, shape: tuple[int, ...], meaning: str) -
 
 
 def check_at_most(name: str, count: int, limit: int, unit: str) -> None:
-    if count > limit:
+    # The handlers check a symbolic size once it is known.
+    if not jax.export.is_symbolic_dim(count) and count > limit:
         raise ValueError(f"{name} may have at most {limit} {unit}; got {count}")
 
 

@@ -58,7 +58,7 @@ def _grouped_gemm(pairs: Pairs, transposed: bool, preferred: Any) -> list[Array]
         _products.check_inner_size(f"lhs_list[{i}]", lhs, f"rhs_list[{i}]", rhs, transposed)
     dtype = first.dtype if preferred is None else preferred
     options = _products.options_for(first.dtype, dtype, transposed, precision=None)
-    filled = {i: (lhs, rhs) for i, (lhs, rhs) in enumerate(pairs) if lhs.size and rhs.size}
+    filled = {i: (lhs, rhs) for i, (lhs, rhs) in enumerate(pairs) if 0 not in (lhs.size, rhs.size)}
     products = _GROUPED_GEMM(None, list(filled.values()), options=options) if filled else []
     results = dict(zip(filled, products, strict=True))
     return [

@@ -21,6 +21,7 @@ from jax_moe._experts import (
     check_experts,
     intermediate_size,
 )
+from jax_moe._moe_shards import LAYER_SPLIT
 from jax_moe._operands import Held, Tokens, weights_of
 from jax_moe._primitive import Operation, Results, map_in_turn
 
@@ -96,20 +97,16 @@ def apply_experts(
     operation: Operation, tokens: Tokens, held: Held, weight_on_input: bool = False
 ) -> Array:
     """The layer on checked arguments, with tokens of any rank and an output of any width."""
-    (y,) = operation(
-        jax.tree.map(arguments.as_rows, tokens),
-        held,
-        weight_on_input=weight_on_input,
-        full_precision=arguments.wants_full_precision(),
-    )
-    return y.reshape(*tokens.x.shape[:-1], y.shape[1])
+    full_precision = arguments.wants_full_precision()
+    (y,) = operation(tokens, held, weight_on_input=weight_on_input, full_precision=full_precision)
+    return y
 
 
 def _results(tokens: Tokens, held: Held, **_: bool) -> list[jax.ShapeDtypeStruct]:
     # Checked here, where a `vmap` has already been folded into the tokens.
     arguments.check_at_most("ids", tokens.ids.size, arguments.INT32.max, "elements")
     width = held.experts.down.shape[-2 if held.experts.transposed else -1]
-    return [jax.ShapeDtypeStruct((tokens.x.shape[0], width), tokens.x.dtype)]
+    return [jax.ShapeDtypeStruct((*tokens.x.shape[:-1], width), tokens.x.dtype)]
 
 
 def _call_kernel(
@@ -120,7 +117,9 @@ def _call_kernel(
     **options: bool,
 ) -> Results:
     experts, activation = held.experts, activation_of(held.experts)
-    scratch_bytes = module.moe_scratch_bytes(
+    scratch = _native.scratch_for_rows(
+        module.moe_scratch_bytes,
+        "tokens",
         dtype=_native.DTYPES.index(tokens.x.dtype),
         tokens=tokens.x.shape[0],
         top_k=tokens.ids.shape[1],
@@ -137,7 +136,7 @@ def _call_kernel(
         results,
         [tokens.x, tokens.ids, weights_of(tokens, held), experts.down],
         [*matrices, *biases, held.offset, held.layer],
-        scratch=scratch_bytes,
+        scratch=scratch,
         activation=ACTIVATION_KINDS.index(activation.kind),
         alpha=float(activation.alpha),
         limit=float(activation.limit or math.inf),
@@ -166,7 +165,7 @@ def _map_held(call: Callable[..., Results], size: int, operands: Any, mapped: An
 
 
 def layer_operation(name: str) -> Operation:
-    return Operation(name, _results, _call_kernel, _reference.moe, _map_held)
+    return Operation(name, _results, _call_kernel, _reference.moe, _map_held, LAYER_SPLIT)
 
 
 _MOE = layer_operation("moe")

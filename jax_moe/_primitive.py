@@ -1,4 +1,4 @@
-"""What our primitives share: binding, lowering, `vmap`, `shard_map`, and the refusal of `grad`."""
+"""What our primitives share: binding, lowering, `vmap`, varying axes, and the refusal of `grad`."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,10 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, xla
 
+from jax_moe import _arguments as arguments
 from jax_moe import _native
+from jax_moe._sharding import UNSPLIT, Partition, Split, mesh_of
 
 Results = Sequence[Array]
 
@@ -18,17 +21,18 @@ Results = Sequence[Array]
 class Operation:
     """A primitive over the arguments `(rows, shared, **options)`.
 
-    `rows` is a pytree of arrays whose leading axis is that of every result, and whose rows are
-    independent, so that a `vmap` over them alone is one longer call. `shared` is a pytree of the
-    other arrays. The rules take the same arguments:
+    `rows` is a pytree of arrays `[..., N]` whose leading axes are those of every result, and whose
+    rows are independent, so that a `vmap` over them alone is one longer call. `shared` is a pytree
+    of the other arrays. The rules take the same arguments:
 
     Args:
       name: The public function's name.
       results: Gives each result's shape and dtype.
-      native: Makes the custom call; takes the platform's module and `results`' answer first.
-        It never sees an empty array: such a call's results are zeros.
+      native: Makes the custom call, with `rows` as matrices; takes the platform's module and
+        `results`' answer first. It never sees an empty array: such a call's results are zeros.
       reference: The same function in plain JAX, for platforms without kernels.
       map_shared: Replaces `map_in_turn` under a `vmap` over `shared`.
+      split: How `shared` may be sharded; by default every device needs all of it.
     """
 
     def __init__(
@@ -38,40 +42,66 @@ class Operation:
         native: Callable[..., Results],
         reference: Callable[..., Results],
         map_shared: Callable[..., Results] | None = None,
+        split: Split = UNSPLIT,
     ) -> None:
         self._name, self._results, self._native, self._reference = name, results, native, reference
-        self._map_shared = map_shared or map_in_turn
-        self._primitive = primitive = core.Primitive(f"jax_moe_{name}")
+        self._map_shared, self._split = map_shared or map_in_turn, split
+        # JAX tells a lowering about an automatic mesh only if its primitive asks for the devices,
+        # and refuses an AbstractMesh if it does. So a twin serves meshes with no automatic axis.
+        self._automatic, self._explicit = self._define(), self._define()
+        prim_requires_devices_during_lowering.add(self._automatic)
+
+    def _define(self) -> core.Primitive:
+        primitive = core.Primitive(f"jax_moe_{self._name}")
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
         ad.primitive_jvps[primitive] = self._refuse_derivative
         batching.primitive_batchers[primitive] = self._batch
         for platform in (None, *_native.PLATFORMS):
-            lowering = mlir.lower_fun(functools.partial(self._lower, platform))
-            mlir.register_lowering(primitive, lowering, platform=platform)
+            mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
+        return primitive
 
     def __call__(self, rows: Any, shared: Any, **options: Any) -> Results:
         leaves, tree = jax.tree.flatten((rows, shared))
-        return self._primitive.bind(*_vary_alike(leaves), tree=tree, **options)
+        mesh = mesh_of(map(jax.typeof, leaves))
+        primitive = self._automatic if mesh.empty or mesh.auto_axes else self._explicit
+        return primitive.bind(*_vary_alike(leaves), tree=tree, **options)
+
+    def _partition(self, avals: Sequence[Any], tree: Any, options: dict[str, Any]) -> Partition:
+        results = self._results(*tree.unflatten(avals), **options)
+        return Partition(self, self._split, tree, avals, results, options)
 
     def _abstract_eval(self, *avals: Any, tree: Any, **options: Any) -> list[Any]:
+        partition = self._partition(avals, tree, options)
         # Derived from an operand's type, so that results keep its varying axes.
-        like = avals[0]
-        sharding = like.sharding.update(spec=jax.P())
         return [
-            like.update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=sharding)
-            for result in self._results(*tree.unflatten(avals), **options)
+            avals[0].update(shape=r.shape, dtype=r.dtype, weak_type=False, sharding=sharding)
+            for r, sharding in zip(partition.results, partition.result_shardings(), strict=True)
         ]
 
-    def _lower(self, platform: str | None, *leaves: Array, tree: Any, **options: Any) -> Results:
-        arguments = tree.unflatten(leaves)
-        results = self._results(*arguments, **options)
+    def _lower(
+        self, platform: str | None, ctx: Any, *values: Any, tree: Any, **options: Any
+    ) -> Any:
+        partition = self._partition(ctx.avals_in, tree, options)
+        function = partition.lowering(ctx.module_context, f"jax_moe.{self._name}")
+        function = function or functools.partial(self._on_one_device, platform, tree, options)
+        return mlir.lower_fun(function)(ctx, *values)
+
+    def _on_one_device(
+        self, platform: str | None, tree: Any, options: dict[str, Any], *leaves: Array
+    ) -> Results:
+        rows, shared = tree.unflatten(leaves)
+        results = self._results(rows, shared, **options)
         if any(leaf.size == 0 for leaf in leaves):
             return [jnp.zeros(result.shape, result.dtype) for result in results]
+        rows = jax.tree.map(arguments.as_rows, rows)
         if platform is None:
-            return self._reference(*arguments, **options)
-        return self._native(_native.module_for(platform), results, *arguments, **options)
+            flat = self._reference(rows, shared, **options)
+        else:
+            shapes = self._results(rows, shared, **options)
+            flat = self._native(_native.module_for(platform), shapes, rows, shared, **options)
+        return [y.reshape(result.shape) for y, result in zip(flat, results, strict=True)]
 
     def _batch(
         self, leaves: Sequence[Array], axes: Sequence[int | None], *, tree: Any, **options: Any
@@ -89,9 +119,7 @@ class Operation:
             rows = jax.tree.map(
                 lambda a, mapped: a if mapped else jax.lax.broadcast(a, (size,)), rows, rows_mapped
             )
-            count = jax.tree.leaves(rows)[0].shape[1]
-            folded = call(jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), rows), shared)
-            results = [result.reshape(size, count, *result.shape[1:]) for result in folded]
+            results = call(rows, shared)
         return results, [0] * len(results)
 
     def _refuse_derivative(self, *_: Any, **__: Any) -> None:

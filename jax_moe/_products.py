@@ -45,7 +45,8 @@ def check_inner_size(
 
 def result_of(lhs: Array, rhs: Array, options: ProductOptions) -> jax.ShapeDtypeStruct:
     # Checked here, where a `vmap` has already been folded into the rows.
-    arguments.check_at_most("lhs", max(lhs.shape), arguments.INT32.max, "rows or columns")
-    arguments.check_at_most("rhs", max(rhs.shape), arguments.INT32.max, "rows or columns")
+    for name, array in (("lhs", lhs), ("rhs", rhs)):
+        for size in array.shape:
+            arguments.check_at_most(name, size, arguments.INT32.max, "rows or columns")
     columns = rhs.shape[-2 if options.transposed else -1]
     return jax.ShapeDtypeStruct((lhs.shape[0], columns), options.out_dtype)

@@ -14,6 +14,7 @@ from jax_moe import _arguments as arguments
 from jax_moe import _native, _products, _reference
 from jax_moe._operands import ProductOptions, Ragged
 from jax_moe._primitive import Operation, Results
+from jax_moe._sharding import Shards, Split
 
 
 def ragged_dot(
@@ -128,6 +129,22 @@ def _map_as_one_call(
     return [y[jnp.argsort(order)].reshape(*lhs.shape[:2], y.shape[1])]
 
 
+def _axes(ragged: Ragged, *, options: ProductOptions) -> tuple[str | None, ...]:
+    return ".k", "gnk" if options.transposed else "gkn", ".", None if ragged.offset is None else ""
+
+
+def _on_shard(
+    call: Callable[..., Results], shards: Shards, _: None, ragged: Ragged, **options: Any
+) -> Results:
+    offset = shards.shifted("g", ragged.offset, len(ragged.rhs))
+    return call(None, ragged._replace(offset=offset), **options)
+
+
 _RAGGED_DOT = Operation(
-    "ragged_dot", _results, _call_kernel, _reference.ragged_dot, _map_as_one_call
+    "ragged_dot",
+    _results,
+    _call_kernel,
+    _reference.ragged_dot,
+    _map_as_one_call,
+    Split(_axes, _on_shard, result=".n"),
 )

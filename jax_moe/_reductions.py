@@ -32,14 +32,13 @@ def _reduce(x: Array, reduction: str) -> Array:
     arguments.check_kernel_dtype("x", x)
     arguments.check_axes("x", x, "...", "N")
     operation = _SOFTMAX if reduction == "softmax" else _ROW_SUM
-    (y,) = operation(arguments.as_rows(x), None, reduction=reduction)
-    return y.reshape(x.shape[:-1] + y.shape[1:])
+    return operation(x, None, reduction=reduction)[0]
 
 
 def _results(x: Array, _: None, *, reduction: str) -> list[jax.ShapeDtypeStruct]:
     if reduction == "softmax":
         return [jax.ShapeDtypeStruct(x.shape, x.dtype)]
-    return [jax.ShapeDtypeStruct(x.shape[:1], jnp.float32)]
+    return [jax.ShapeDtypeStruct(x.shape[:-1], jnp.float32)]
 
 
 def _call_kernel(
@@ -50,7 +49,10 @@ def _call_kernel(
     *,
     reduction: str,
 ) -> Results:
-    scratch = module.reduce_rows_scratch_bytes(*x.shape)
+    rows, length = x.shape
+    scratch = _native.scratch_for_rows(
+        module.reduce_rows_scratch_bytes, "rows", rows=rows, length=length
+    )
     return _native.call(
         "reduce_rows", results, [x], scratch=scratch, reduction=REDUCTIONS.index(reduction)
     )

@@ -1,7 +1,8 @@
 """The primitives in plain JAX: their lowering on platforms without kernels."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +40,7 @@ def _rank_keys(values: Array) -> Array:
 
 
 def _in_top_groups(merit: Array, rule: RoutingRule) -> Array:
-    groups = merit.reshape(len(merit), rule.num_groups, -1)
+    groups = merit.reshape(merit.shape[0], rule.num_groups, -1)
     counted = min(2 if rule.group_score == "top2" else 1, groups.shape[2])
     best = jnp.take_along_axis(groups, lax.top_k(_rank_keys(groups), counted)[1], axis=2)
     winners = lax.top_k(_rank_keys(best.sum(2)), rule.top_groups)[1]
@@ -82,7 +83,7 @@ def sort_by_owner(owners: Array, count: int) -> tuple[Array, Array]:
     return jnp.argsort(owners), jnp.bincount(owners, length=count).astype(jnp.int32)
 
 
-def _precision(full: bool) -> lax.Precision:
+def precision_of(full: bool) -> lax.Precision:
     return lax.Precision.HIGHEST if full else lax.Precision.DEFAULT
 
 
@@ -93,7 +94,7 @@ def _grouped_dot(
         rows,
         matrices.mT if transposed else matrices,
         sizes,
-        precision=_precision(full_precision),
+        precision=precision_of(full_precision),
         preferred_element_type=jnp.float32,
     )
 
@@ -107,26 +108,40 @@ def _activate(activation: Activation, gate: Array | None, up: Array) -> Array:
 
 
 def moe(tokens: Tokens, held: Held, *, weight_on_input: bool, full_precision: bool) -> list[Array]:
+    def dot(rows: Array, stack: Array, layer: Any, sizes: Array) -> Array:
+        return _grouped_dot(rows, stack[layer], sizes, held.experts.transposed, full_precision)
+
+    return layer_in_steps(tokens, held, weight_on_input, dot, lambda both: jnp.split(both, 2, 1))
+
+
+def layer_in_steps(
+    tokens: Tokens,
+    held: Held,
+    weight_on_input: bool,
+    grouped_dot: Callable[..., Array],
+    gate_and_up: Callable[[Array], Sequence[Array]],
+) -> list[Array]:
+    """The layer around `grouped_dot(rows, stack, layer, sizes)`, which gives float32."""
     x, ids, weights = tokens.x, tokens.ids, weights_of(tokens, held)
     layers, count = held.experts.down.shape[:2]
     layer = 0 if held.layer is None else held.layer
-    experts = jax.tree.map(lambda stack: stack[layer], held.experts)
+    experts = held.experts
 
     owners = _owners(jnp.where((layer >= 0) & (layer < layers), ids, -1), held.offset, count)
     weights = weights[owners] if weights.ndim == 1 else jnp.broadcast_to(weights, ids.shape)
     order, sizes = sort_by_owner(owners.ravel(), count)
-    dot = functools.partial(
-        _grouped_dot, sizes=sizes, transposed=experts.transposed, full_precision=full_precision
-    )
+    dot = functools.partial(grouped_dot, layer=layer, sizes=sizes)
 
     def biased(values: Array, bias: Array | None) -> Array:
-        return values if bias is None else values + bias[owners.ravel()[order]].astype(jnp.float32)
+        if bias is None:
+            return values
+        return values + bias[layer, owners.ravel()[order]].astype(jnp.float32)
 
     rows, row_weights = x[order // ids.shape[1]], weights.ravel()[order, None]
     input_scale, output_scale = (row_weights, 1.0) if weight_on_input else (1.0, row_weights)
     gate: Array | None
     if experts.gate_up is not None:
-        gate, up = jnp.split(dot(rows, experts.gate_up), 2, axis=1)
+        gate, up = gate_and_up(dot(rows, experts.gate_up))
     else:
         gate, up = dot(rows, experts.gate) if experts.gated else None, dot(rows, experts.up)
     if gate is not None:
@@ -139,7 +154,7 @@ def moe(tokens: Tokens, held: Held, *, weight_on_input: bool, full_precision: bo
 
 def ragged_dot(_: None, ragged: Ragged, *, options: ProductOptions) -> list[Array]:
     lhs, rhs, sizes, offset = ragged
-    owners = row_owners(len(lhs), len(rhs), sizes, offset)
+    owners = row_owners(lhs.shape[0], len(rhs), sizes, offset)
     is_held = owners < len(rhs)
     first = jnp.argmax(is_held)  # The held rows are one run.
     sizes = jnp.bincount(owners, length=len(rhs)).astype(jnp.int32)
@@ -150,7 +165,7 @@ def ragged_dot(_: None, ragged: Ragged, *, options: ProductOptions) -> list[Arra
 
 def grouped_gemm(_: None, pairs: Pairs, *, options: ProductOptions) -> list[Array]:
     dot = functools.partial(
-        lax.dot, precision=_precision(options.full_precision), preferred_element_type=jnp.float32
+        lax.dot, precision=precision_of(options.full_precision), preferred_element_type=jnp.float32
     )
     return [dot(a, b.T if options.transposed else b).astype(options.out_dtype) for a, b in pairs]
 

@@ -80,8 +80,7 @@ def _route(logits: Array, bias: Array | None, rule: RoutingRule) -> Routing:
         arguments.check_floating("bias", bias)
         arguments.check_shape("bias", bias, logits.shape[-1:], "one value an expert")
         bias = bias.astype(jnp.float32)
-    results = _ROUTE(arguments.as_rows(logits), bias, rule=rule)
-    return Routing(*(result.reshape(*logits.shape[:-1], rule.top_k) for result in results))
+    return Routing(*_ROUTE(logits, bias, rule=rule))
 
 
 def _check_rule(rule: RoutingRule, experts: int) -> None:
@@ -100,7 +99,7 @@ def _check_rule(rule: RoutingRule, experts: int) -> None:
 
 
 def _results(logits: Array, _: Array | None, *, rule: RoutingRule) -> list[jax.ShapeDtypeStruct]:
-    shape = (logits.shape[0], rule.top_k)
+    shape = (*logits.shape[:-1], rule.top_k)
     return [jax.ShapeDtypeStruct(shape, jnp.int32), jax.ShapeDtypeStruct(shape, jnp.float32)]
 
 

@@ -213,7 +213,7 @@ class ShardMapTest(parameterized.TestCase):
         assert_rows_close(kernel.run(sharded, x, experts, logits), expected, kernel.tolerance(F32))
 
     def test_eager_over_tokens(self):
-        mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ("tokens",))
+        mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:4]), ("tokens",))
         inputs, rows = LAYER.inputs(), jax.P("tokens")
         specs = (rows, jax.P(), rows, rows)
         y = jax.shard_map(jax_moe.moe, mesh=mesh, in_specs=specs, out_specs=rows)(*inputs)

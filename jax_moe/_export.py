@@ -1,0 +1,28 @@
+"""Lets `jax.export` serialize functions that take or return our pytrees."""
+
+import dataclasses
+import json
+
+import jax
+
+from jax_moe._experts import Activation, Experts
+from jax_moe._routing import Routing
+
+
+def _encode(static_fields: tuple[Activation, bool]) -> bytes:
+    activation, transposed = static_fields
+    return json.dumps([dataclasses.asdict(activation), bool(transposed)], default=float).encode()
+
+
+def _decode(encoded: bytes) -> tuple[Activation, bool]:
+    activation, transposed = json.loads(encoded)
+    return Activation(**activation), transposed
+
+
+jax.export.register_namedtuple_serialization(Routing, serialized_name="jax_moe.Routing")
+jax.export.register_pytree_node_serialization(
+    Experts,
+    serialized_name="jax_moe.Experts",
+    serialize_auxdata=_encode,
+    deserialize_auxdata=_decode,
+)
