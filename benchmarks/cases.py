@@ -69,6 +69,14 @@ class Cell:
         return Random(stack + shape, self.dtype, size_in**-0.5, copy)
 
 
+def route(logits: np.ndarray, top_k: int) -> tuple[np.ndarray, np.ndarray]:
+    """The best experts, and the softmax among them."""
+    ids = np.ascontiguousarray(np.argsort(-logits, kind="stable")[..., :top_k], np.int32)
+    best = np.take_along_axis(logits, ids, -1)
+    weights = np.exp(best - best[..., :1])
+    return ids, weights / weights.sum(-1, keepdims=True)
+
+
 class Layer(NamedTuple):
     experts: int
     top_k: int
@@ -85,16 +93,26 @@ LAYERS = {
     "qwen3-30b": Layer(128, 8, 2048, 768),
     "deepseek-v3-tp8": Layer(256, 8, 7168, 256),
     "mixtral-8x7b": Layer(8, 2, 4096, 14336),
+    "olmoe-7b": Layer(64, 8, 2048, 1024),
+    "deepseek-v2-lite": Layer(64, 6, 2048, 1408),
+    "gpt-oss-20b": Layer(32, 4, 2880, 2880),
+    "qwen3-next-80b": Layer(512, 10, 2048, 512),
+    "llama4-scout-tp8": Layer(16, 1, 5120, 1024),
+    "glm-4.5-air-tp8": Layer(128, 8, 4096, 176),
 }
+USUAL_LAYERS = list(LAYERS)[:4]
+USUAL_SKEW = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
 class MoeCell(Cell):
     layer: str
     tokens: int
+    # The spread of the experts' log popularity: 0 is uniform, and 1000 gives every token the same.
+    skew: float = USUAL_SKEW
 
     @property
-    def group(self) -> str:
+    def group(self) -> str | None:
         return self.layer
 
     @property
@@ -109,15 +127,19 @@ class MoeCell(Cell):
         experts = min(self.tokens * self.sizes.top_k, self.sizes.experts)
         return 64 if experts * self.sizes.expert_params < 75e6 else 8
 
+    def logits(self) -> np.ndarray:
+        """Seeded, `[steps, tokens, experts]`."""
+        rng, experts = np.random.default_rng(self.tokens), self.sizes.experts
+        popularity = self.skew * rng.standard_normal((self.steps, 1, experts))
+        return (popularity + rng.gumbel(size=(self.steps, self.tokens, experts))).astype(np.float32)
+
     @functools.cached_property
     def routings(self) -> tuple[np.ndarray, np.ndarray]:
-        """Seeded ids and weights, each `[steps, tokens, top_k]`, mildly skewed."""
-        rng, (experts, top_k, *_) = np.random.default_rng(self.tokens), self.sizes
-        popularity = 0.5 * rng.standard_normal((self.steps, 1, experts))
-        scores = popularity + rng.gumbel(size=(self.steps, self.tokens, experts))
-        ids = np.ascontiguousarray(np.argsort(-scores)[..., :top_k], np.int32)
-        weights = rng.random(ids.shape, dtype=np.float32) + 0.1
-        return ids, weights / weights.sum(-1, keepdims=True)
+        """The logits' ids and weights, each `[steps, tokens, top_k]`."""
+        return route(self.logits(), self.sizes.top_k)
+
+    def first_routing(self) -> tuple[np.ndarray, np.ndarray]:
+        return route(self.logits()[0], self.sizes.top_k)
 
     def used_experts(self) -> float:
         return float(np.mean([np.unique(ids).size for ids in self.routings[0]]))
@@ -147,7 +169,7 @@ class MoeCell(Cell):
 class RaggedCell(MoeCell):
     """One of a layer's two products, "gate_up" or "down", on rows sorted by expert."""
 
-    projection: str
+    projection: str = "gate_up"
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -169,6 +191,22 @@ class RaggedCell(MoeCell):
             )
             for _, ids, _, gate_up, down in super().inputs(transposed)
         ]
+
+
+@dataclasses.dataclass(frozen=True)
+class RouteCell(MoeCell):
+    """A layer's routing alone, from float32 logits."""
+
+    @property
+    def group(self) -> None:
+        return None
+
+    @property
+    def steps(self) -> int:
+        return 64 if self.tokens <= 256 else 16
+
+    def work(self) -> Work:
+        return Work(0, 4 * self.tokens * (self.sizes.experts + 2 * self.sizes.top_k))
 
 
 @dataclasses.dataclass(frozen=True)

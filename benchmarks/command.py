@@ -1,6 +1,7 @@
 """The flags and the flow that the benchmark commands share."""
 
 import argparse
+import itertools
 import json
 import sys
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import table, workers
-from benchmarks.cases import LAYERS, Cell
+from benchmarks.cases import LAYERS, USUAL_LAYERS, USUAL_SKEW, Cell
 from benchmarks.timing import Measurement
 from benchmarks.workers import Contender
 
@@ -23,10 +24,14 @@ def ours(function: str) -> dict[str, Contender]:
     }
 
 
-def parser(description: str | None, peers: Mapping[str, Contender]) -> argparse.ArgumentParser:
+def parser(
+    description: str | None,
+    peers: Mapping[str, Contender],
+    dtypes: Sequence[str] = ("bfloat16", "float16", "float32"),
+) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(description=description)
     flags.add_argument("device", choices=["gpu", "cpu"])
-    flags.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    flags.add_argument("--dtype", choices=dtypes, default=dtypes[0])
     flags.add_argument("--peers", nargs="*", choices=list(peers), help="none, or those named")
     flags.add_argument("--json", type=Path, help="also write every measurement to this file")
     flags.add_argument("--setup-timeout", type=float, default=300, help="seconds for compiling")
@@ -37,13 +42,21 @@ def parser(description: str | None, peers: Mapping[str, Contender]) -> argparse.
 def add_layer_flags(flags: argparse.ArgumentParser) -> None:
     flags.add_argument("--layers", nargs="+", choices=list(LAYERS))
     flags.add_argument("--tokens", nargs="+", type=int)
+    flags.add_argument(
+        "--skews",
+        nargs="+",
+        type=float,
+        default=[USUAL_SKEW],
+        help="0 routes evenly, and 1000 sends every token to the same experts",
+    )
 
 
-def layers_and_tokens(args: argparse.Namespace) -> list[tuple[str, int]]:
+def layer_keys(args: argparse.Namespace) -> list[tuple[str, int, float]]:
+    """Each cell's layer, tokens and skew."""
     on_gpu = args.device == "gpu"
-    layers = args.layers or [name for name in LAYERS if on_gpu or name != "mixtral-8x7b"]
+    layers = args.layers or [name for name in USUAL_LAYERS if on_gpu or name != "mixtral-8x7b"]
     tokens = args.tokens or [1, 16, 256, 4096, *([16384] if on_gpu else [])]
-    return [(layer, count) for layer in layers for count in tokens]
+    return list(itertools.product(layers, tokens, args.skews))
 
 
 def compare(

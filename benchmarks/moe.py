@@ -21,6 +21,7 @@ def _jax_peer(peer: str, devices: tuple[str, ...], processes: int = 1) -> Conten
 
 
 PEERS = {
+    "with-route": Contender("jax_layer:routed", threads=4),
     "vllm": Contender("vllm_layer:layer", devices=GPU, processes=2),
     "cutlass-gemms": Contender("torch_gemms:both_gemms", {"peer": "grouped-mm"}, GPU),
     "deepgemm-gemms": Contender("torch_gemms:both_gemms", {"peer": "deepgemm"}, GPU, processes=2),
@@ -42,7 +43,7 @@ def main() -> None:
     flags = command.parser(__doc__, PEERS)
     command.add_layer_flags(flags)
     args = flags.parse_args()
-    cells = [MoeCell(args.device, args.dtype, *key) for key in command.layers_and_tokens(args)]
+    cells = [MoeCell(args.device, args.dtype, *key) for key in command.layer_keys(args)]
     command.compare(args, cells, command.ours("jax_layer:ours"), PEERS, ["vllm", "kt-bf16"])
 
 

@@ -18,8 +18,8 @@ def main() -> None:
     command.add_layer_flags(flags)
     args = flags.parse_args()
     cells = [
-        RaggedCell(args.device, args.dtype, layer, tokens, projection)
-        for layer, tokens in command.layers_and_tokens(args)
+        RaggedCell(args.device, args.dtype, *key, projection)
+        for key in command.layer_keys(args)
         for projection in ("gate_up", "down")
     ]
     command.compare(args, cells, command.ours("jax_products:our_ragged"), PEERS)

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from benchmarks.cases import Cell, Work
+from benchmarks.cases import USUAL_SKEW, Cell, Work
 from benchmarks.timing import Measurement
 from benchmarks.workers import Contender
 
@@ -82,6 +82,8 @@ def render(
                 errors.setdefault(name, []).append(result.error)
         rows.append(row)
     labels = list(next(iter(results)).label())
+    if {row.get("skew") for row in rows} == {USUAL_SKEW}:
+        labels.remove("skew")
     means = {name: f"{statistics.geometric_mean(values):.2f}" for name, values in ratios.items()}
     rows.append({labels[0]: "geometric mean", **means})
     rows.append({labels[0]: "worst error", **{k: f"{max(v):.1e}" for k, v in errors.items()}})

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import jax_moe
-from benchmarks.cases import MoeCell
+from benchmarks.cases import MoeCell, RouteCell
 from benchmarks.contenders import jax_steps
 from benchmarks.contenders.jax_ragged_dots import RaggedDot, ragged_dots
 from benchmarks.timing import Measure
@@ -31,6 +31,36 @@ def ours(cell: MoeCell, transposed: bool) -> Measure:
         return jax_moe.moe(x, experts, ids, weights)
 
     return jax_steps.prepare(step, cell.inputs(transposed), functools.partial(_error, transposed))
+
+
+def routed(cell: MoeCell) -> Measure:
+    """Our layer with `route` before it."""
+
+    def step(x: Array, logits: Array, gate_up: Array, down: Array) -> Array:
+        experts = jax_moe.Experts(gate_up=gate_up, down=down)
+        return jax_moe.moe(x, experts, *jax_moe.route(logits, cell.sizes.top_k))
+
+    def error(y: Array, x: Array, _: Array, gate_up: Array, down: Array) -> Array:
+        ids, weights = map(jnp.asarray, cell.first_routing())
+        return _error(False, y, x, ids, weights, gate_up, down)
+
+    steps = zip(cell.inputs(transposed=False), cell.logits(), strict=True)
+    inputs = [(x, logits, gate_up, down) for (x, _, _, gate_up, down), logits in steps]
+    return jax_steps.prepare(step, inputs, error)
+
+
+def routing(cell: RouteCell, ours: bool) -> Measure:
+    def step(logits: Array) -> tuple[Array, Array]:
+        if ours:
+            return jax_moe.route(logits, cell.sizes.top_k)
+        best, ids = jax.lax.top_k(logits, cell.sizes.top_k)
+        return ids, jax.nn.softmax(best)
+
+    def error(result: tuple[Array, Array], _: Array) -> Array:
+        ids, weights = cell.first_routing()
+        return jax_steps.relative_error(result[1] * (result[0] == ids), jnp.asarray(weights))
+
+    return jax_steps.prepare(step, [(logits,) for logits in cell.logits()], error)
 
 
 def _sort_and_multiply(

@@ -10,7 +10,7 @@ import triton.language as tl
 import vllm_triton_moe as vllm
 from torch import Tensor
 
-from benchmarks.cases import MoeCell
+from benchmarks.cases import MoeCell, RouteCell
 from benchmarks.contenders import torch_layer, torch_steps
 from benchmarks.timing import Measure
 
@@ -72,3 +72,18 @@ def layer(cell: MoeCell) -> Measure:
     inputs = [torch_steps.tensors(cell, step) for step in cell.inputs(transposed=True)]
     calls = [functools.partial(_forward, *step) for step in inputs]
     return torch_steps.prepare(cell, calls, functools.partial(torch_layer.error, inputs[0]))
+
+
+def routing(cell: RouteCell) -> Measure:
+    def route(logits: Tensor) -> tuple[Tensor, Tensor]:
+        weights = logits.new_empty(cell.tokens, cell.sizes.top_k)
+        ids, slots = (torch.empty_like(weights, dtype=torch.int32) for _ in range(2))
+        torch.ops._moe_C.topk_softmax(weights, ids, slots, logits, True, None, None)
+        return ids, weights
+
+    def error(result: tuple[Tensor, Tensor]) -> float:
+        ids, weights = torch_steps.tensors(cell, cell.first_routing())
+        return torch_steps.relative_error(result[1] * (result[0] == ids), weights)
+
+    steps = torch_steps.tensors(cell, list(cell.logits()))
+    return torch_steps.prepare(cell, [functools.partial(route, logits) for logits in steps], error)

@@ -1,0 +1,50 @@
+"""Plots time over the floor against tokens, from the `--json` files of `benchmarks.moe`."""
+
+import argparse
+import json
+from collections import defaultdict
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+from benchmarks.cases import USUAL_SKEW, Work
+from benchmarks.table import Ceilings
+
+PANELS_ACROSS = 4
+
+
+def main() -> None:
+    flags = argparse.ArgumentParser(description=__doc__)
+    flags.add_argument("tables", nargs="+", type=Path)
+    flags.add_argument("--out", type=Path, required=True)
+    args = flags.parse_args()
+
+    curves: dict[str, dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
+    for path in args.tables:
+        record = json.loads(path.read_text())
+        ceilings = Ceilings(**record["ceilings"])
+        for cell in (cell for cell in record["cells"] if cell["skew"] == USUAL_SKEW):
+            floor = ceilings.floor(Work(cell["flops"], cell["bytes"]))
+            for name, result in cell.items():
+                if isinstance(result, dict):
+                    curves[cell["layer"]][name][cell["tokens"]] = result["seconds"] / floor
+
+    across = min(PANELS_ACROSS, len(curves))
+    down = -(-len(curves) // across)
+    figure = plt.figure(figsize=(3 * across, 2.4 * down + 0.8), layout="constrained")
+    names = list(dict.fromkeys(name for layer in curves.values() for name in layer))
+    lines = {}
+    for index, (layer, contenders) in enumerate(curves.items()):
+        axes = figure.add_subplot(down, across, index + 1, title=layer, xscale="log")
+        axes.axhline(1, color="0.7", linewidth=1)
+        for name, points in contenders.items():
+            tokens, ratios = zip(*sorted(points.items()), strict=True)
+            (lines[name],) = axes.plot(tokens, ratios, f".-C{names.index(name)}")
+    figure.legend(lines.values(), lines, loc="outside upper center", ncols=len(lines))
+    figure.supxlabel(f"tokens ({ceilings.machine})")
+    figure.supylabel("time / floor")
+    figure.savefig(args.out, dpi=80)
+
+
+if __name__ == "__main__":
+    main()
