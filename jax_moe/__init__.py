@@ -1,6 +1,8 @@
 """Fast Mixture-of-Experts inference for JAX, on CUDA and AMX."""
 
+import importlib
 import pkgutil
+from typing import Any
 
 # In a clone's root the sources shadow the installed package, which holds the compiled modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -32,3 +34,10 @@ __all__ = [
     "row_sum",
     "softmax",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports what needs an extra only when it is used."""
+    if name in ("linen", "nnx"):
+        return importlib.import_module(f"jax_moe.{name}")
+    raise AttributeError(f"module 'jax_moe' has no attribute {name!r}")

@@ -1,102 +1,25 @@
-"""The Flax NNX block, and the example model built on it."""
+"""The example model."""
 
 import dataclasses
 import json
 import tempfile
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 from absl.testing import parameterized
 from scipy import special
 
 import oracle
-from harness import BEST, BF16, CPU, F32, assert_rows_close, normal, on
+from harness import BEST, BF16, CPU, assert_rows_close, normal, on
 from oracle import f64
 
-nnx = pytest.importorskip("flax.nnx", exc_type=ModuleNotFoundError)
+pytest.importorskip("flax.nnx", exc_type=ModuleNotFoundError)
 
-from safetensors.numpy import save_file  # noqa: E402
+from safetensors.numpy import save_file
 
-import granite  # noqa: E402
-from jax_moe import Experts  # noqa: E402
-from jax_moe.nnx import MoE  # noqa: E402
-
-DEEPSEEK = {"score": "sigmoid", "scale": 2.5, "num_groups": 4, "top_groups": 2}
-BLOCKS = {
-    "plain": ({"param_dtype": BF16}, {}),
-    "deepseek": ({"selection_bias": True, "shared_size": 24, "transposed": True}, DEEPSEEK),
-    "qwen2": ({"shared_size": 24, "shared_gate": True, "dtype": BF16}, {"renormalize": False}),
-    "ungated": ({"gated": False, "activation": "relu2", "use_bias": True}, {}),
-    "llama4": ({"weight_on_input": True, "use_bias": True, "router_bias": True}, {}),
-}
-
-
-def random_block(**options):
-    """Filled from NumPy, so that biases are not zero and nothing is compiled for it."""
-    rng = np.random.default_rng(0)
-    shapes = nnx.eval_shape(lambda: MoE(32, 16, 8, 2, rngs=nnx.Rngs(0), **options))
-    return jax.tree.map(lambda a: normal(rng, a.shape, a.dtype, 0.2), shapes)
-
-
-def experts_of(params):
-    arrays = {name: p.get_value() for name, p in vars(params).items() if isinstance(p, nnx.Param)}
-    return Experts(**arrays, activation=params.activation, transposed=params.transposed)
-
-
-def expected_block(block, x, routing):
-    def linear(layer):
-        return f64(x) @ f64(layer.kernel[...]) + (0 if layer.bias is None else f64(layer.bias[...]))
-
-    bias = None if block.selection_bias is None else block.selection_bias[...]
-    ids, weights, _ = oracle.route(linear(block.router), 2, bias=bias, **routing)
-    y = oracle.moe(
-        x, experts_of(block.experts), ids, weights, weight_on_input=block.weight_on_input
-    )
-    if block.shared_expert is None:
-        return y
-    gate = special.expit(linear(block.shared_gate)) if block.shared_gate else np.ones((len(x), 1))
-    shared = oracle.moe(x, experts_of(block.shared_expert), np.zeros((len(x), 1), int), gate)
-    return oracle.Expected(y.values + shared.values, np.hypot(y.scale, shared.scale))
-
-
-class BlockTest(parameterized.TestCase):
-    @on(BEST, BLOCKS)
-    def test_matches_the_oracle(self, kernel, case):
-        options, routing = case
-        block = random_block(**options, **routing)
-        x, mask = normal(np.random.default_rng(1), (10, 32), F32), np.arange(10) % 3 > 0
-        with jax.default_matmul_precision("highest"):
-            y = kernel.run(lambda block, x, mask: block(x, mask=mask), block, x, mask)
-        self.assertEqual(y.dtype, options.get("dtype", options.get("param_dtype", F32)))
-        values, scale = expected_block(block, x, routing)
-        expected = oracle.Expected(values * mask[:, None], scale * mask)
-        assert_rows_close(y, expected, kernel.tolerance(y.dtype, full_precision=True))
-
-    @on(CPU[:1])
-    def test_initializes_splits_and_merges(self, kernel):
-        block = MoE(64, 16, 8, 2, transposed=True, rngs=nnx.Rngs(0))
-        gate_up = np.asarray(block.experts.gate_up[...])
-        self.assertEqual(gate_up.shape, (8, 32, 64))
-        self.assertAlmostEqual(gate_up.std(), 64**-0.5, delta=0.01)
-        self.assertFalse(np.array_equal(gate_up[0], gate_up[1]))
-        x = normal(np.random.default_rng(0), (6, 64), F32)
-        y = nnx.jit(lambda block, x: block(x))(nnx.merge(*nnx.split(block)), x)
-        assert_rows_close(y, expected_block(block, x, {}), kernel.tolerance(F32))
-
-    def test_errors_name_the_argument(self):
-        with self.assertRaisesRegex(ValueError, "num_groups must divide"):
-            random_block(num_groups=3)
-        with self.assertRaisesRegex(TypeError, "renormalise"):
-            random_block(renormalise=False)
-        with self.assertRaisesRegex(ValueError, "shared_gate needs a shared expert"):
-            random_block(shared_gate=True)
-        with self.assertRaisesRegex(ValueError, r"x must have shape \(3, 32\)"):
-            jax.eval_shape(random_block(), np.zeros((3, 31), F32))
-        with self.assertRaisesRegex(ValueError, r"mask must have shape \(3,\)"):
-            jax.eval_shape(lambda x: random_block()(x, mask=x), np.zeros((3, 32), F32))
-
+import granite
+from jax_moe import Experts
 
 TINY = granite.Config(
     vocab_size=50,

@@ -1,0 +1,280 @@
+"""What the NNX and Linen blocks share: their options, their parameters and their arithmetic."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.nn import initializers
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_moe import _arguments as arguments
+from jax_moe._experts import Activation, Experts
+from jax_moe._moe import moe
+from jax_moe._routing import Routing, route
+
+DEFAULT_KERNEL_INIT = initializers.lecun_normal()
+# Arrays by parameter name, in dictionaries by part.
+Params = Mapping[str, Any]
+AxisNames = tuple[Any, ...]
+
+
+class Parameter(NamedTuple):
+    """One array, which stacks a matrix or a vector for each layer and expert.
+
+    Attributes:
+      stack: The leading axes.
+      member: `(in, out)` or `(out,)`.
+      axes: Each axis of the array as stored: "E", "H", "I", or "." for one that is never sharded.
+      transposed: Whether matrices are stored as `[out, in]`.
+    """
+
+    stack: tuple[int, ...]
+    member: tuple[int, ...]
+    axes: str
+    transposed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stack + self.member[:: -1 if self.transposed else 1]
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class BlockOptions:
+    """A block's form.
+
+    Attributes:
+      hidden_size: H.
+      intermediate_size: Each expert's I.
+      num_experts: E.
+      top_k: Experts a token.
+      activation: As in `jax_moe.Experts`.
+      gated: Whether experts have a gate, or `up` alone.
+      fused: Whether gate and up are the one parameter `gate_up`. Sharding I is cheaper without.
+      use_bias: Whether the experts' projections have biases.
+      transposed: Stores the experts' matrices as `[out, in]`.
+      weight_on_input: As in `jax_moe.moe`.
+      score, renormalize, scale, num_groups, top_groups, group_score: As in `jax_moe.route`.
+      router_bias: Whether the router's logits have a bias.
+      selection_bias: Whether there is a float32 `bias` for `jax_moe.route`.
+      shared_size: The intermediate size of an expert that every token passes through; 0 for none.
+      shared_gate: Whether that expert is weighted by a learned sigmoid gate.
+      latent_size: Projects tokens to this size for the routed experts, and back; 0 for none.
+      num_layers: Gives every parameter a leading layer axis, from which `layer=` picks.
+      dtype: Of the computation and the result; by default, of the experts' parameters. Any other
+        converts every expert on each call.
+    """
+
+    hidden_size: int
+    intermediate_size: int
+    num_experts: int
+    top_k: int
+    _: dataclasses.KW_ONLY
+    activation: Activation | str = "silu"
+    gated: bool = True
+    fused: bool = True
+    use_bias: bool = False
+    transposed: bool = False
+    weight_on_input: bool = False
+    score: str = "softmax"
+    renormalize: bool = True
+    scale: float = 1.0
+    num_groups: int = 1
+    top_groups: int = 1
+    group_score: str = "top2"
+    router_bias: bool = False
+    selection_bias: bool = False
+    shared_size: int = 0
+    shared_gate: bool = False
+    latent_size: int = 0
+    num_layers: int | None = None
+    dtype: DTypeLike | None = None
+
+
+def check_options(options: BlockOptions) -> None:
+    """Refuses a bad option when the block is made, not at its first call."""
+    for field in dataclasses.fields(BlockOptions):
+        value = getattr(options, field.name)
+        if field.type is bool:
+            arguments.static_bool(field.name, value)
+        elif field.type in (int, int | None) and value != field.default:
+            arguments.static_count(field.name, value)
+    if options.shared_gate and not options.shared_size:
+        raise ValueError("shared_gate needs a shared expert; got shared_size=0")
+    if not isinstance(options.activation, Activation):
+        Activation(options.activation)
+    logits = jax.ShapeDtypeStruct((options.num_experts,), jnp.float32)
+    jax.eval_shape(lambda logits: _route(options, logits, None), logits)
+
+
+def parameters(options: BlockOptions) -> dict[tuple[str, ...], Parameter]:
+    """The block's parameters, by their paths."""
+    layers = () if options.num_layers is None else (options.num_layers,)
+    hidden, latent, count = options.hidden_size, options.latent_size, options.num_experts
+
+    def dense(*member: int) -> Parameter:
+        return Parameter(layers, member, "." * len(layers + member))
+
+    def experts(part: str, count: int, outer: int, inner: int, axis: str) -> dict[Any, Parameter]:
+        def stacked(axes: str, *member: int) -> Parameter:
+            axes = "." * len(layers) + axis + axes[:: -1 if options.transposed else 1]
+            return Parameter((*layers, count), member, axes, options.transposed)
+
+        inward = ("gate", "up") if options.gated else ("up",)
+        if options.gated and options.fused:
+            arrays = {"gate_up": stacked("HI", outer, 2 * inner)}
+        else:
+            arrays = dict.fromkeys(inward, stacked("HI", outer, inner))
+        arrays["down"] = stacked("IH", inner, outer)
+        if options.use_bias:
+            arrays |= {f"{name}_bias": stacked("I", inner) for name in inward}
+            arrays["down_bias"] = stacked("H", outer)
+        return {(part, name): array for name, array in arrays.items()}
+
+    found: dict[tuple[str, ...], Parameter] = {("router", "kernel"): dense(hidden, count)}
+    if options.router_bias:
+        found["router", "bias"] = dense(count)
+    if options.selection_bias:
+        found["selection_bias",] = dense(count)
+    found |= experts("experts", count, latent or hidden, options.intermediate_size, "E")
+    if options.shared_size:
+        found |= experts("shared_expert", 1, hidden, options.shared_size, ".")
+    if options.shared_gate:
+        found["shared_gate", "kernel"] = dense(hidden, 1)
+    if latent:
+        found["to_latent", "kernel"] = dense(hidden, latent)
+        found["from_latent", "kernel"] = dense(latent, hidden)
+    return found
+
+
+class Initializers(NamedTuple):
+    """A block's initializers, and how their kind of Flax attaches axis names to an array.
+
+    Attributes:
+      unbox: Gives an initializer's result as its array, and its axis names or None.
+      rebox: `(box, array, names)` to a box like that one.
+    """
+
+    kernel_init: initializers.Initializer
+    bias_init: initializers.Initializer
+    param_dtype: DTypeLike
+    unbox: Callable[[Any], tuple[Array, AxisNames | None]]
+    rebox: Callable[[Any, Array, AxisNames], Any]
+
+    def __call__(self, key: Array, path: tuple[str, ...], parameter: Parameter) -> Any:
+        """The parameter's first value, in a box if `kernel_init` names axes."""
+        if path == ("selection_bias",):
+            array = jnp.zeros(parameter.shape, jnp.float32)
+        else:
+            # One member at a time, so that an initializer sees an ordinary kernel's fan-in.
+            keys = jax.random.split(key, math.prod(parameter.stack))
+            array = jax.vmap(lambda key: self._draw(key, parameter))(keys).reshape(parameter.shape)
+        box = self.kernel_init(key, (1, 1), self.param_dtype)
+        names = self.unbox(box)[1]
+        if names is None:
+            return array
+        if len(names) != 3:
+            raise ValueError(f"kernel_init must name the three axes [E, H, I]; got {names}")
+        if path == ("experts", "gate_up") and names[2] is not None:
+            warnings.warn(
+                "Sharding gate_up along I costs two more exchanges a layer. Pass fused=False.",
+                stacklevel=1,
+            )
+        named = dict(zip("EHI", names, strict=True))
+        return self.rebox(box, array, tuple(map(named.get, parameter.axes)))
+
+    def _draw(self, key: Array, parameter: Parameter) -> Array:
+        is_bias = len(parameter.member) == 1
+        initializer = self.bias_init if is_bias else self.kernel_init
+        array, names = self.unbox(initializer(key, parameter.member, self.param_dtype))
+        if is_bias and names is not None:
+            raise ValueError(f"bias_init must name no axes: kernel_init's serve; got {names}")
+        return array.T if parameter.transposed else array
+
+
+def experts_of(options: BlockOptions, arrays: Params, dtype: DTypeLike | None) -> Experts:
+    """The kernels read a bias of any dtype, so only matrices are converted."""
+    dtype = arrays["down"].dtype if dtype is None else dtype
+    arrays = {name: a if name.endswith("_bias") else a.astype(dtype) for name, a in arrays.items()}
+    return Experts(**arrays, activation=options.activation, transposed=options.transposed)
+
+
+def apply(
+    options: BlockOptions,
+    params: Params,
+    x: ArrayLike,
+    mask: ArrayLike | None,
+    layer: ArrayLike | None,
+    return_counts: bool,
+) -> Any:
+    """The block's result, for the arguments that `nnx.MoE.__call__` describes."""
+    x, mask = jnp.asarray(x), None if mask is None else jnp.asarray(mask)
+    _check_call(options, params, x, mask, layer)
+    experts = experts_of(options, params["experts"], options.dtype)
+    dtype = experts.down.dtype
+
+    def of_layer(array: Array) -> Array:
+        if layer is None:
+            return array
+        return lax.dynamic_index_in_dim(array, arguments.to_int32("layer", layer), keepdims=False)
+
+    def dense(part: str, rows: Array) -> Array:
+        y = _exact_dot(rows, of_layer(params[part]["kernel"]))
+        return y + of_layer(params[part]["bias"]) if "bias" in params[part] else y
+
+    def masked(ids: Array) -> Array:
+        return ids if mask is None else jnp.where(mask[..., None], ids, -1)
+
+    bias = of_layer(params["selection_bias"]) if options.selection_bias else None
+    ids, weights = _route(options, dense("router", x), bias)
+    ids, x_cast = masked(ids), x.astype(dtype)
+    rows = dense("to_latent", x_cast).astype(dtype) if options.latent_size else x_cast
+    y = moe(rows, experts, ids, weights, layer=layer, weight_on_input=options.weight_on_input)
+    if options.latent_size:
+        y = dense("from_latent", y).astype(dtype)
+    if options.shared_size:
+        shared = experts_of(options, params["shared_expert"], dtype)
+        ones = jnp.ones_like(weights[..., :1])
+        gate = jax.nn.sigmoid(dense("shared_gate", x)) if options.shared_gate else ones
+        y += moe(x_cast, shared, masked(jnp.zeros_like(ids[..., :1])), gate, layer=layer)
+    if not arguments.static_bool("return_counts", return_counts):
+        return y
+    picks = jax.nn.one_hot(ids, options.num_experts, dtype=jnp.int32)
+    return y, picks.sum(tuple(range(ids.ndim)), dtype=jnp.int32)
+
+
+def _check_call(
+    options: BlockOptions, params: Params, x: Array, mask: Array | None, layer: ArrayLike | None
+) -> None:
+    arguments.check_floating("x", x)
+    arguments.check_shape("x", x, (*x.shape[:-1], options.hidden_size), "[..., hidden_size]")
+    if mask is not None:
+        arguments.check_shape("mask", mask, x.shape[:-1], "one value for each token of x")
+        # An additive mask of 0 and -inf would be read the wrong way round.
+        if jnp.issubdtype(mask.dtype, jnp.inexact):
+            raise TypeError(f"mask must have a boolean or integer dtype; got {mask.dtype}")
+    shape = params["experts"]["down"].shape
+    if len(shape) != (3 if layer is None else 4):
+        raise ValueError(
+            "layer must be given for a stack of layers, and only then;"
+            f" got layer={layer} and experts.down of shape {shape}"
+        )
+
+
+def _route(options: BlockOptions, logits: Array, bias: Array | None) -> Routing:
+    rule = ("score", "renormalize", "scale", "num_groups", "top_groups", "group_score")
+    return route(
+        logits, options.top_k, bias=bias, **{name: getattr(options, name) for name in rule}
+    )
+
+
+def _exact_dot(rows: Array, kernel: Array) -> Array:
+    """In float32 and never TF32: rounding a router's logits would change the experts picked."""
+    if rows.dtype == kernel.dtype and rows.dtype.itemsize == 2:
+        return jnp.dot(rows, kernel, preferred_element_type=jnp.float32)
+    rows, kernel = rows.astype(jnp.float32), kernel.astype(jnp.float32)
+    return jnp.dot(rows, kernel, precision=lax.Precision.HIGHEST)

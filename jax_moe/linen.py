@@ -1,0 +1,61 @@
+"""A Mixture-of-Experts block for Flax Linen. Needs the `flax` extra."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from flax import linen as nn
+from flax import traverse_util
+from jax import Array
+from jax.nn import initializers
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_moe import _block
+
+__all__ = ["MoE"]
+
+
+class MoE(nn.Module, _block.BlockOptions):
+    """`jax_moe.nnx.MoE` for Linen, with the same options, call and tree of parameters.
+
+    `kernel_init` names axes through `nn.with_partitioning` or `nn.with_logical_partitioning`.
+    """
+
+    _: dataclasses.KW_ONLY
+    param_dtype: DTypeLike = jnp.float32
+    kernel_init: initializers.Initializer = _block.DEFAULT_KERNEL_INIT
+    bias_init: initializers.Initializer = initializers.zeros
+
+    def __post_init__(self) -> None:
+        _block.check_options(self)
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        layer: ArrayLike | None = None,
+        return_counts: bool = False,
+    ) -> Any:
+        initialize = _block.Initializers(
+            self.kernel_init, self.bias_init, self.param_dtype, _unbox, _rebox
+        )
+        owners: dict[tuple[str, ...], Any] = {(): self.scope}
+        params = {}
+        for path, parameter in _block.parameters(self).items():
+            if path[:-1] not in owners:
+                owners[path[:-1]] = owners[()].push(path[0])
+            params[path] = owners[path[:-1]].param(path[-1], initialize, path, parameter)
+        return _block.apply(
+            self, traverse_util.unflatten_dict(params), x, mask, layer, return_counts
+        )
+
+
+def _unbox(value: Any) -> tuple[Array, _block.AxisNames | None]:
+    return (value.value, value.names) if isinstance(value, nn.Partitioned) else (value, None)
+
+
+def _rebox(box: Any, array: Array, names: _block.AxisNames) -> Any:
+    return box.replace(value=array, names=names)
