@@ -13,6 +13,9 @@
 
 namespace jax_moe::cpu {
 
+// A row's exponentials then take half of a 2 MiB L2.
+inline constexpr int kMaxSoftmaxSize = 1 << 18;
+
 struct Kernels {
   void (*multiply)(const Task& task, TaskQueue& queue, Workspace& workspace);
 
@@ -29,7 +32,14 @@ struct Kernels {
   SoftmaxNorm (*softmax_norm)(const void* row, DType dtype, int64_t size);
   void (*softmax)(const void* row, DType dtype, int64_t size, SoftmaxNorm norm,
                   void* out);
-  float (*sum)(const void* row, DType dtype, int64_t size, bool squared);
+
+  // Functions of `count` rows of `size` values that follow one another. A row's
+  // result does not depend on the others. A softmax needs a `size` of at most
+  // kMaxSoftmaxSize.
+  void (*softmax_rows)(const void* rows, DType dtype, int64_t count, int size,
+                       void* out, bool bypass_cache, Workspace& workspace);
+  void (*sum_rows)(const void* rows, DType dtype, int64_t count, int64_t size,
+                   bool squared, float* out);
 };
 
 extern const Kernels kPortableKernels;

@@ -228,7 +228,7 @@ class Layer {
     const int64_t token_bytes =
         int64_t{columns} * (shape_.top_k + 1) * SizeOf(shape_.dtype);
     const Rows<void> y = {problem_.y, shape_.dtype, shape_.output};
-    const auto combine = [&](int64_t from, int64_t to) {
+    const auto combine = [&](int64_t from, int64_t to, Workspace&) {
       for (int64_t token = first + from; token < first + to; ++token) {
         const int start = token == first ? 0 : scratch_.token_ends[token - 1];
         const int count = scratch_.token_ends[token] - start;

@@ -51,10 +51,11 @@ void MultiplyAll(const ProductOptions& options,
 void ZeroRows(const Rows<void>& rows, int64_t first, int64_t last) {
   if (first == last) return;
   const int64_t row_bytes = rows.stride * SizeOf(rows.dtype);
-  ParallelForRows(
-      Stage::kRows, last - first, row_bytes, [&](int64_t from, int64_t to) {
-        memset(rows.At(first + from, 0), 0, (to - from) * row_bytes);
-      });
+  ParallelForRows(Stage::kRows, last - first, row_bytes,
+                  [&](int64_t from, int64_t to, Workspace&) {
+                    memset(rows.At(first + from, 0), 0,
+                           (to - from) * row_bytes);
+                  });
 }
 
 }  // namespace

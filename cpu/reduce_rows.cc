@@ -22,6 +22,10 @@ namespace {
 // The passes of a softmax over one piece find it in L1 or L2.
 constexpr int64_t kPieceLength = 16384;
 
+// Enough to keep the threads busy with whole rows, whose softmax reads each
+// value from memory once and takes its exponential once.
+constexpr int kManyRows = 32;
+
 // The pieces whose results wait in scratch for the rest of their row.
 int64_t SavedPieces(int64_t rows, int64_t length) {
   return length > kPieceLength ? rows * CeilDiv(length, kPieceLength) : 0;
@@ -45,61 +49,88 @@ class Reducer {
         pieces_(CeilDiv(problem.length, kPieceLength)) {}
 
   void Softmax(SoftmaxNorm* norms) const {
-    FaultIn({{problem_.y,
-              problem_.rows * problem_.length * SizeOf(problem_.dtype)}});
-    const auto norm_of = [&](const Piece& piece) {
-      return kernels_.softmax_norm(piece.x, problem_.dtype, piece.size);
-    };
-    const auto normalize = [&](const Piece& piece, SoftmaxNorm norm) {
-      kernels_.softmax(piece.x, problem_.dtype, piece.size, norm,
-                       Advance(problem_.y, problem_.dtype, piece.offset));
-    };
-    if (pieces_ == 1) {
-      return ForEach([&](const Piece& row) { normalize(row, norm_of(row)); });
+    const int64_t rows = problem_.rows, length = problem_.length;
+    const int64_t bytes = rows * length * SizeOf(problem_.dtype);
+    FaultIn({{problem_.y, bytes}});
+    if (pieces_ > 1 && (length > kMaxSoftmaxSize || rows < kManyRows)) {
+      return SoftmaxInPieces(norms);
     }
-    ForEach([&](const Piece& piece) { norms[piece.index] = norm_of(piece); });
-    for (int64_t row = 0; row < problem_.rows; ++row) {
-      const std::span<SoftmaxNorm> of_row(norms + row * pieces_, pieces_);
-      std::ranges::fill(of_row, Join(of_row));
-    }
-    ForEach([&](const Piece& piece) { normalize(piece, norms[piece.index]); });
+    ParallelForRows(Stage::kRows, rows, length * SizeOf(problem_.dtype),
+                    [&](int64_t first, int64_t last, Workspace& workspace) {
+                      kernels_.softmax_rows(X(first * length), problem_.dtype,
+                                            last - first, length,
+                                            Y(first * length),
+                                            bytes > kMaxCachedBytes, workspace);
+                    });
   }
 
   void Sum(bool squared, float* piece_sums) const {
     float* y = static_cast<float*>(problem_.y);
     float* sums = pieces_ == 1 ? y : piece_sums;
-    ForEach([&](const Piece& piece) {
-      sums[piece.index] =
-          kernels_.sum(piece.x, problem_.dtype, piece.size, squared);
+    ForEachRun([&](const Run& run) {
+      kernels_.sum_rows(X(run.offset), problem_.dtype, run.count, run.size,
+                        squared, sums + run.first);
     });
-    for (int64_t row = 0; pieces_ > 1 && row < problem_.rows; ++row) {
-      y[row] = kernels_.sum(sums + row * pieces_, DType::kF32, pieces_, false);
-    }
+    if (pieces_ == 1) return;
+    kernels_.sum_rows(sums, DType::kF32, problem_.rows, pieces_, false, y);
   }
 
  private:
-  struct Piece {
-    int64_t index;
-    int64_t offset;
+  // Pieces of one size that follow one another.
+  struct Run {
+    int64_t first;
+    int64_t count;
     int64_t size;
-    const void* x;
+    int64_t offset;
   };
 
+  const void* X(int64_t offset) const {
+    return Advance(problem_.x, problem_.dtype, offset);
+  }
+
+  void* Y(int64_t offset) const {
+    return Advance(problem_.y, problem_.dtype, offset);
+  }
+
+  void SoftmaxInPieces(SoftmaxNorm* norms) const {
+    ForEachPiece([&](int64_t piece, int64_t offset, int64_t size) {
+      norms[piece] = kernels_.softmax_norm(X(offset), problem_.dtype, size);
+    });
+    for (int64_t row = 0; row < problem_.rows; ++row) {
+      const std::span<SoftmaxNorm> of_row(norms + row * pieces_, pieces_);
+      std::ranges::fill(of_row, Join(of_row));
+    }
+    ForEachPiece([&](int64_t piece, int64_t offset, int64_t size) {
+      kernels_.softmax(X(offset), problem_.dtype, size, norms[piece],
+                       Y(offset));
+    });
+  }
+
   template <typename Body>
-  void ForEach(Body body) const {
+  void ForEachRun(Body body) const {
     const int64_t length = problem_.length;
-    const auto range = [&](int64_t first, int64_t last) {
-      int64_t row = first / pieces_, start = first % pieces_ * kPieceLength;
-      for (int64_t index = first; index < last; ++index) {
-        const int64_t offset = row * length + start;
-        body({index, offset, std::min(kPieceLength, length - start),
-              Advance(problem_.x, problem_.dtype, offset)});
-        if ((start += kPieceLength) >= length) start = 0, ++row;
+    const int64_t size = std::min(kPieceLength, length);
+    const auto range = [&](int64_t first, int64_t last, Workspace&) {
+      if (length % size == 0)
+        return body({first, last - first, size, first * size});
+      for (int64_t count; first < last; first += count) {
+        const int64_t start = first % pieces_ * size, left = length - start;
+        count = std::clamp<int64_t>(left / size, 1, last - first);
+        body({first, count, std::min(size, left),
+              first / pieces_ * length + start});
       }
     };
     ParallelForRows(Stage::kRows, problem_.rows * pieces_,
-                    std::min(kPieceLength, length) * SizeOf(problem_.dtype),
-                    range);
+                    size * SizeOf(problem_.dtype), range);
+  }
+
+  template <typename Body>
+  void ForEachPiece(Body body) const {
+    ForEachRun([&](const Run& run) {
+      for (int64_t i = 0; i < run.count; ++i) {
+        body(run.first + i, run.offset + i * run.size, run.size);
+      }
+    });
   }
 
   const RowProblem& problem_;

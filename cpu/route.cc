@@ -122,7 +122,7 @@ void Backend::Route(const RouteProblem& problem) {
   const Kernels& kernels = *ChosenKernels().kernels;
   ParallelForRows(Stage::kRoute, problem.tokens,
                   problem.experts * kBytesPerExpert,
-                  [&](int64_t first, int64_t last) {
+                  [&](int64_t first, int64_t last, Workspace&) {
                     Router router(problem, kernels);
                     while (first < last) router.Route(first++);
                   });

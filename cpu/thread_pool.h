@@ -41,14 +41,15 @@ void ParallelFor(Stage stage, int64_t tasks, TaskFunction body);
 // are worth handing to a thread.
 int64_t RowsPerTask(int64_t rows, int64_t row_bytes);
 
-// Runs body(first, last) on ranges that cover [0, rows).
+// Runs body(first, last, workspace) on ranges that cover [0, rows).
 template <typename Body>
 void ParallelForRows(Stage stage, int64_t rows, int64_t row_bytes, Body body) {
   const int64_t share = RowsPerTask(rows, row_bytes);
-  ParallelFor(stage, CeilDiv(rows, share), [&](int64_t task, Workspace&) {
-    const int64_t first = task * share;
-    body(first, rows - first < share ? rows : first + share);
-  });
+  ParallelFor(
+      stage, CeilDiv(rows, share), [&](int64_t task, Workspace& workspace) {
+        const int64_t first = task * share;
+        body(first, rows - first < share ? rows : first + share, workspace);
+      });
 }
 
 // Paces a loop that waits for another thread. It spins at first, and then

@@ -57,13 +57,6 @@ struct Avx2 : GenericIsa<8> {
       rows[i + 4] = Words(_mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31));
     }
   }
-
-  static JAX_MOE_INLINE float AddLanes(Floats values) {
-    __m128 sum =
-        _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
-    sum += _mm_movehl_ps(sum, sum);
-    return sum[0] + sum[1];
-  }
 };
 
 }  // namespace

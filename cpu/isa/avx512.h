@@ -92,11 +92,25 @@ struct Avx512Vectors : GenericIsa<16> {
     }
   }
 
-  static JAX_MOE_INLINE float AddLanes(Floats values) {
-    return _mm512_reduce_add_ps(values);
+  // The subtraction is spelt out so that it cannot fuse with a product in `x`,
+  // which would leave the exponent just short of a whole number.
+  template <typename Series>
+  static JAX_MOE_INLINE Floats Exp2(Floats x, Series series) {
+    const Floats fraction = _mm512_reduce_ps(x, kToNearest);
+    return _mm512_scalef_ps(series(fraction),
+                            _mm512_sub_round_ps(x, fraction, kToNearest));
+  }
+
+  // One Newton step from 14 bits. The cap keeps infinity from giving NaN.
+  static JAX_MOE_INLINE Floats Reciprocal(Floats x) {
+    const Floats guess = _mm512_rcp14_ps(x);
+    return guess + guess * _mm512_min_ps(1 - x * guess, 1 - Floats{});
   }
 
  private:
+  static constexpr int kToNearest =
+      _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+
   static JAX_MOE_INLINE uint32_t Mask(int bytes) {
     return (uint64_t{1} << (bytes >> 1)) - 1;
   }

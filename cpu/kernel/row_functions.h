@@ -12,6 +12,8 @@
 #include "cpu/kernel/math.h"
 #include "cpu/kernel/prefetcher.h"
 #include "cpu/kernel/vector.h"
+#include "cpu/kernels.h"
+#include "cpu/workspace.h"
 
 namespace jax_moe::cpu {
 
@@ -50,13 +52,10 @@ class RowFunctions {
 
   static SoftmaxNorm Norm(const void* row, DType dtype, int64_t size) {
     return WithType(dtype, [&]<typename T>(T) {
-      const T* values = static_cast<const T*>(row);
-      const float max = MaxOf(values, size);
-      // The next row arrives while the exponentials are taken.
-      const int64_t ahead = Max<int64_t>(size * sizeof(T), kAheadBytes);
-      return SoftmaxNorm{max, SumOf(values, size, ahead, [=](Floats x) {
-                           return Math<Isa>::Exp(x - max);
-                         })};
+      Floats max[1], sum[1];
+      Exponentiate(Streams<T, 1>{static_cast<const T*>(row), size, 0}, max, sum,
+                   [](int, int64_t, Floats) {});
+      return SoftmaxNorm{max[0][0], sum[0][0]};
     });
   }
 
@@ -69,13 +68,40 @@ class RowFunctions {
     });
   }
 
-  static float Sum(const void* row, DType dtype, int64_t size, bool squared) {
-    return WithType(dtype, [&]<typename T>(T) {
-      const T* values = static_cast<const T*>(row);
-      return squared
-                 ? SumOf(values, size, kAheadBytes,
-                         [](Floats x) { return x * x; })
-                 : SumOf(values, size, kAheadBytes, [](Floats x) { return x; });
+  static void SoftmaxRows(const void* rows, DType dtype, int64_t count,
+                          int size, void* out, bool bypass_cache,
+                          Workspace& workspace) {
+    const int most_streams = size <= kMaxStreamedSoftmax ? kStreams : 1;
+    WithType(dtype, [&]<typename T>(T) {
+      const bool uncached = bypass_cache &&
+                            size * sizeof(T) % kLineBytes == 0 &&
+                            reinterpret_cast<uintptr_t>(out) % kLineBytes == 0;
+      ForEachRow(static_cast<const T*>(rows), count, size, most_streams,
+                 [&](auto streams, int64_t row, int64_t) JAX_MOE_INLINE_LAMBDA {
+                   Normalize(streams, static_cast<T*>(out) + row * size,
+                             uncached, workspace.sums);
+                 });
+    });
+    if (bypass_cache) Isa::Fence();
+  }
+
+  static void SumRows(const void* rows, DType dtype, int64_t count,
+                      int64_t size, bool squared, float* out) {
+    const auto sum = [&]<typename T>(T, auto term) {
+      ForEachRow(static_cast<const T*>(rows), count, size, kStreams,
+                 [&]<int kRows>(Streams<T, kRows> streams, int64_t row,
+                                int64_t spacing) JAX_MOE_INLINE_LAMBDA {
+                   Floats sums[kRows];
+                   Reduce(streams, kAheadBytes, Adding{}, sums, term);
+                   JAX_MOE_UNROLL
+                   for (int i = 0; i < kRows; ++i) {
+                     out[row + i * spacing] = sums[i][0];
+                   }
+                 });
+    };
+    WithType(dtype, [&](auto type) {
+      squared ? sum(type, [](int, int64_t, Floats x) { return x * x; })
+              : sum(type, [](int, int64_t, Floats x) { return x; });
     });
   }
 
@@ -84,7 +110,52 @@ class RowFunctions {
   static constexpr int kLanes = Isa::kLanes;
   static constexpr int kChains = 4;  // Hides the latency of an addition.
   static constexpr int kStep = kChains * kLanes;
-  static constexpr int kAheadBytes = 4096;
+  static constexpr int kAheadBytes = 2048;
+
+  // Rows are taken this many at a time, from distant places: memory serves
+  // several streams faster than one, and short rows hide each other's latency.
+  static constexpr int kStreams = 4;
+  static constexpr int kMaxStreamedSoftmax = 16384;
+  static_assert(kStreams * kMaxStreamedSoftmax <= kMaxSoftmaxSize &&
+                kMaxSoftmaxSize <= kMaxTaskSums);
+
+  template <typename T, int kRows>
+  struct Streams {
+    const T* first;
+    int64_t size;
+    int64_t stride;
+  };
+
+  struct Adding {
+    static constexpr float kIdentity = 0;
+    JAX_MOE_INLINE Floats operator()(Floats a, Floats b) const { return a + b; }
+  };
+
+  // Passes over a NaN, which then shows in the sum of exponentials. Starts from
+  // the lowest finite float, so that a run of -inf adds zero to that sum.
+  struct Maximizing {
+    static constexpr float kIdentity = -FLT_MAX;
+    JAX_MOE_INLINE Floats operator()(Floats max, Floats x) const {
+      return x > max ? x : max;
+    }
+  };
+
+  // Calls body(streams, their first row, the rows from one to the next).
+  template <typename T, typename Body>
+  static JAX_MOE_INLINE void ForEachRow(const T* rows, int64_t count,
+                                        int64_t size, int most_streams,
+                                        Body body) {
+    // An odd spacing spreads the streams over the cache's sets.
+    const int64_t most = most_streams < kStreams ? 0 : count / kStreams;
+    const int64_t spacing = most > 64 ? (most - 1) | 1 : most;
+    for (int64_t row = 0; row < spacing; ++row) {
+      body(Streams<T, kStreams>{rows + row * size, size, spacing * size}, row,
+           spacing);
+    }
+    for (int64_t row = spacing * kStreams; row < count; ++row) {
+      body(Streams<T, 1>{rows + row * size, size, 0}, row, 0);
+    }
+  }
 
   template <typename T, typename Out, typename Function>
   static JAX_MOE_INLINE void Map(const T* values, int64_t size, Out* out,
@@ -94,49 +165,77 @@ class RowFunctions {
     });
   }
 
-  // Joins term(value) over the row, lane by lane, and prefetches `ahead` bytes
-  // further on.
-  template <typename T, typename Term, typename Join>
-  static JAX_MOE_INLINE Floats Reduce(const T* values, int64_t size,
-                                      int64_t ahead, float identity, Term term,
-                                      Join join) {
-    Floats chains[kChains], lanes;
-    for (Floats& chain : chains) chain = identity - Floats{};
+  // Joins term(row, offset, values) over each row, into every lane of its
+  // result. Prefetches `ahead` bytes further on, unless that is zero.
+  template <typename T, int kRows, typename Join, typename Term>
+  static JAX_MOE_INLINE void Reduce(Streams<T, kRows> rows, int64_t ahead,
+                                    Join join, Floats (&results)[kRows],
+                                    Term term) {
+    const Floats identity = Join::kIdentity - Floats{};
+    Floats chains[kRows][2], lanes;
+    JAX_MOE_UNROLL
+    for (auto& pair : chains) pair[0] = pair[1] = identity;
     for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
-    ForEachStep<kStep>(size, [&](int64_t at, auto left) JAX_MOE_INLINE_LAMBDA {
-      JAX_MOE_UNROLL
-      for (int v = 0; v < kChains; ++v) {
-        if (!(left > v * kLanes)) break;
-        if (v * kLanes * sizeof(T) % kLineBytes == 0)
-          PrefetchToL2(values + at + v * kLanes, ahead);
-        Floats x = term(Load<Isa>(values + at + v * kLanes, left - v * kLanes));
-        if constexpr (!std::is_same_v<decltype(left), Plenty>) {
-          x = lanes < float(left - v * kLanes) ? x : identity - Floats{};
-        }
-        chains[v] = join(chains[v], x);
-      }
+    ForEachStep<2 * kLanes>(
+        rows.size, [&](int64_t step, auto left) JAX_MOE_INLINE_LAMBDA {
+          JAX_MOE_UNROLL
+          for (int v = 0; v < 2; ++v) {
+            if (!(left > v * kLanes)) break;
+            const int64_t at = step + v * kLanes;
+            JAX_MOE_UNROLL
+            for (int row = 0; row < kRows; ++row) {
+              const T* from = rows.first + row * rows.stride + at;
+              if (ahead && v * kLanes * sizeof(T) % kLineBytes == 0) {
+                PrefetchToL2(from, ahead);
+              }
+              Floats x = term(row, at, Load<Isa>(from, left - v * kLanes));
+              if constexpr (!std::is_same_v<decltype(left), Plenty>) {
+                x = lanes < float(left - v * kLanes) ? x : identity;
+              }
+              chains[row][v] = join(chains[row][v], x);
+            }
+          }
+        });
+    JAX_MOE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      results[row] = JoinLanes<Isa>(join(chains[row][0], chains[row][1]), join);
+    }
+  }
+
+  // Finds each row's norm, and calls keep(row, offset, exponentials).
+  template <typename T, int kRows, typename Keep>
+  static JAX_MOE_INLINE void Exponentiate(Streams<T, kRows> rows,
+                                          Floats (&max)[kRows],
+                                          Floats (&sum)[kRows], Keep keep) {
+    Reduce(rows, 0, Maximizing{}, max,
+           [](int, int64_t, Floats x) { return x; });
+    // The next rows arrive while the exponentials are taken.
+    Reduce(rows, Max<int64_t>(rows.size * sizeof(T), kAheadBytes), Adding{},
+           sum, [&](int row, int64_t at, Floats x) JAX_MOE_INLINE_LAMBDA {
+             const Floats power = Math<Isa>::Exp(x - max[row]);
+             keep(row, at, power);
+             return power;
+           });
+  }
+
+  template <typename T, int kRows>
+  static JAX_MOE_INLINE void Normalize(Streams<T, kRows> rows, T* out,
+                                       bool uncached, float* powers) {
+    Floats max[kRows], sum[kRows];
+    Exponentiate(rows, max, sum, [=](int row, int64_t at, Floats power) {
+      Store<Isa>(powers + at * kRows + row * kLanes, power);
     });
-    return join(join(chains[0], chains[1]), join(chains[2], chains[3]));
-  }
-
-  // Passes over a NaN, which then shows in the sum of exponentials. Starts from
-  // the lowest finite float, so that a run of -inf adds zero to that sum.
-  template <typename T>
-  static JAX_MOE_INLINE float MaxOf(const T* values, int64_t size) {
-    const Floats lanes = Reduce(
-        values, size, kAheadBytes, -FLT_MAX, [](Floats x) { return x; },
-        [](Floats max, Floats x) { return x > max ? x : max; });
-    float max = lanes[0];
-    for (int lane = 1; lane < kLanes; ++lane)
-      max = Max<float>(max, lanes[lane]);
-    return max;
-  }
-
-  template <typename T, typename Term>
-  static JAX_MOE_INLINE float SumOf(const T* values, int64_t size,
-                                    int64_t ahead, Term term) {
-    return Isa::AddLanes(Reduce(values, size, ahead, 0, term,
-                                [](Floats a, Floats b) { return a + b; }));
+    JAX_MOE_UNROLL
+    for (int row = 0; row < kRows; ++row, out += rows.stride) {
+      const Floats scale = Isa::Reciprocal(sum[row]);
+      ForEachStep<kLanes>(
+          rows.size, [&](int64_t at, auto left) JAX_MOE_INLINE_LAMBDA {
+            const auto narrow = Narrow<Isa, T>(
+                Load<Isa>(powers + at * kRows + row * kLanes) * scale);
+            uncached ? Isa::StoreUncached(out + at, narrow)
+                     : StoreBits<Isa>(out + at, narrow, left);
+          });
+    }
   }
 };
 

@@ -117,7 +117,7 @@ class StreamGemm {
       float* to = sums + (column - lane) * column_sums_ + lane;
       JAX_MOE_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        to[row * kPanelColumns] += Isa::AddLanes(dots[stream][row]);
+        to[row * kPanelColumns] += AddLanes<Isa>(dots[stream][row]);
       }
     }
   }

@@ -44,13 +44,15 @@ void Multiply(const Task& task, TaskQueue& queue, Workspace& workspace) {
 }
 
 template <typename Isa>
-inline constexpr Kernels kKernelsFor = {.multiply = Multiply<Isa>,
-                                        .finish_parts = FinishParts<Isa>,
-                                        .add_rows = RowFunctions<Isa>::AddRows,
-                                        .widen = RowFunctions<Isa>::Widen,
-                                        .softmax_norm = RowFunctions<Isa>::Norm,
-                                        .softmax = RowFunctions<Isa>::Softmax,
-                                        .sum = RowFunctions<Isa>::Sum};
+inline constexpr Kernels kKernelsFor = {
+    .multiply = Multiply<Isa>,
+    .finish_parts = FinishParts<Isa>,
+    .add_rows = RowFunctions<Isa>::AddRows,
+    .widen = RowFunctions<Isa>::Widen,
+    .softmax_norm = RowFunctions<Isa>::Norm,
+    .softmax = RowFunctions<Isa>::Softmax,
+    .softmax_rows = RowFunctions<Isa>::SoftmaxRows,
+    .sum_rows = RowFunctions<Isa>::SumRows};
 
 }  // namespace jax_moe::cpu
 

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "common/portability.h"
 #include "common/problem.h"
@@ -144,11 +145,21 @@ struct GenericIsa {
     }
   }
 
-  static JAX_MOE_INLINE float AddLanes(Floats values) {
-    float sum = 0;
-    for (int lane = 0; lane < kLanes; ++lane) sum += values[lane];
-    return sum;
+  // 2^x, given a `series` for it from -1/2 to 1/2. Zero below -126.5, and
+  // infinite from 128 on, or half a unit sooner.
+  template <typename Series>
+  static JAX_MOE_INLINE Floats Exp2(Floats x, Series series) {
+    x = x > 128 ? 128 - Floats{} : x;
+    x = x < -127 ? -127 - Floats{} : x;
+    // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits,
+    // here with the exponent's bias.
+    constexpr float kRounder = 0x1.8p23f + 127;
+    const Floats biased = x + kRounder;
+    return Floats(Words(biased) << 23) * series(x - (biased - kRounder));
   }
+
+  // Of a value that is not zero.
+  static JAX_MOE_INLINE Floats Reciprocal(Floats x) { return 1 / x; }
 
  protected:
   // To nearest even, in the low half of each word.
@@ -158,6 +169,29 @@ struct GenericIsa {
     return (values == values ? rounded : bits | 1 << 22) >> 16;
   }
 };
+
+template <int kDistance, typename V, int... kLane>
+JAX_MOE_INLINE V SwapLanes(V values, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(values, values, (kLane ^ kDistance)...);
+}
+
+// Joins all the lanes, and leaves the result in each.
+template <typename Isa, int kDistance = Isa::kLanes / 2, typename Join>
+JAX_MOE_INLINE typename Isa::Floats JoinLanes(typename Isa::Floats values,
+                                              Join join) {
+  if constexpr (kDistance == 0) {
+    return values;
+  } else {
+    constexpr std::make_integer_sequence<int, Isa::kLanes> kAll;
+    return JoinLanes<Isa, kDistance / 2>(
+        join(values, SwapLanes<kDistance>(values, kAll)), join);
+  }
+}
+
+template <typename Isa>
+JAX_MOE_INLINE float AddLanes(typename Isa::Floats values) {
+  return JoinLanes<Isa>(values, [](auto a, auto b) { return a + b; })[0];
+}
 
 template <typename Isa, typename V, typename T, typename Left>
 JAX_MOE_INLINE V LoadBits(const T* from, [[maybe_unused]] Left left) {
