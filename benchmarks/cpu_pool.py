@@ -8,16 +8,19 @@ import time
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
 
 import jax_moe
-from benchmarks.cases import LAYERS, MoeCell
-from benchmarks.contenders import jax_layer
+from benchmarks.cases import LAYERS, MoeCell, Random
 from benchmarks.processes import run_apart
 from benchmarks.timing import seconds_per_call
 from jax_moe import _native
 
 CORES = len(os.sched_getaffinity(0))
 STAGES = 1000
+DEPTH = 8  # Layers in one call.
 
 
 def overheads() -> dict[str, str]:
@@ -44,14 +47,29 @@ def overheads() -> dict[str, str]:
     }
 
 
+@jax.jit
+def _model(x: Array, experts: jax_moe.Experts, ids: Array, weights: Array) -> Array:
+    for layer in range(DEPTH):
+        x += jax_moe.moe(x, experts, ids[layer % len(ids)], weights[0], layer=layer)
+    return x
+
+
 def layers(cells: list[MoeCell], together: Any) -> list[float]:
-    times = []
-    for cell in cells:
-        measure = jax_layer.ours(cell, transposed=True)
-        measure()  # Makes the arrays.
+    def make(array: Random, *stack: int) -> Array:
+        values = array.period().astype(jnp.dtype(array.dtype))
+        return jax.device_put(np.resize(values, (*stack, *array.shape)))
+
+    gate_up, down = (make(stack, DEPTH) for stack in cells[0].inputs(transposed=True)[0][-2:])
+    experts = jax_moe.Experts(gate_up=gate_up, down=down, transposed=True)
+
+    def measure(cell: MoeCell) -> float:
+        x = make(Random((cell.tokens, cell.sizes.hidden), cell.dtype, scale=0.1))
+        inputs = x, experts, *jax.device_put(cell.routings)
+        _model(*inputs).block_until_ready()
         together.wait()
-        times.append(measure().seconds)
-    return times
+        return seconds_per_call(lambda: _model(*inputs).block_until_ready(), lambda: None) / DEPTH
+
+    return [measure(cell) for cell in cells]
 
 
 def crowded(cells: list[MoeCell], threads: int, processes: int) -> list[float]:
