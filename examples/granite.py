@@ -18,7 +18,7 @@ from jax_moe.nnx import MoE
 
 # For each layer, the keys and the values so far: two `[kv heads, length, head size]` arrays.
 Cache = list[tuple[Array, Array]]
-# Matrices and their inputs have this dtype. The residual stream and the cache are float32.
+# Matrices, their inputs and the cache have this dtype. The residual stream is float32.
 DTYPE = jnp.bfloat16
 
 
@@ -62,6 +62,27 @@ class Config:
         return self.hidden_size // self.num_attention_heads
 
 
+def multiply(rows: Array, matrices: Array, *, transposed: bool) -> Array:
+    """`[batch, m, in]` by `[batch, in, out]`, or by its transpose, summed in float32."""
+
+    def xla(rows: Array, matrices: Array) -> Array:
+        matrices = matrices.mT if transposed else matrices
+        return jnp.matmul(rows, matrices, preferred_element_type=jnp.float32)
+
+    def ours(rows: Array, matrices: Array) -> Array:
+        batch, m, size = rows.shape
+        return jax_moe.ragged_dot(
+            rows.reshape(-1, size),
+            matrices,
+            np.full(batch, m, np.int32),
+            preferred_element_type=jnp.float32,
+            transposed=transposed,
+        ).reshape(batch, m, -1)
+
+    # On the CPU, XLA would convert the matrices to float32 on every call.
+    return jax.lax.platform_dependent(rows.astype(DTYPE), matrices, cpu=ours, default=xla)
+
+
 class Dense(nnx.Module):
     """`x @ weight.T`, in float32."""
 
@@ -70,16 +91,7 @@ class Dense(nnx.Module):
         self.weight = nnx.Param(values * size_in**-0.5)
 
     def __call__(self, x: Array) -> Array:
-        def xla(x: Array, weight: Array) -> Array:
-            return jnp.dot(x, weight.T, preferred_element_type=jnp.float32)
-
-        def ours(x: Array, weight: Array) -> Array:
-            return jax_moe.grouped_gemm(
-                [x], [weight], transposed=True, preferred_element_type=jnp.float32
-            )[0]
-
-        # On the CPU, XLA would convert the whole matrix to float32 on every call.
-        return jax.lax.platform_dependent(x.astype(DTYPE), self.weight[...], cpu=ours, default=xla)
+        return multiply(x[None], self.weight[...][None], transposed=True)[0]
 
 
 def rms_norm(config: Config, rngs: nnx.Rngs) -> nnx.RMSNorm:
@@ -109,14 +121,17 @@ class Attention(nnx.Module):
         positions = start + jnp.arange(tokens)
         heads = self.qkv(x).reshape(tokens, -1, size).swapaxes(0, 1)
         rotated = rotate(heads[:-kv_heads], positions, config.rope_theta)
-        keys = jax.lax.dynamic_update_slice_in_dim(cache[0], rotated[-kv_heads:], start, axis=1)
-        values = jax.lax.dynamic_update_slice_in_dim(cache[1], heads[-kv_heads:], start, axis=1)
+        keys, values = (
+            jax.lax.dynamic_update_slice_in_dim(old, new[-kv_heads:].astype(DTYPE), start, axis=1)
+            for old, new in zip(cache, (rotated, heads), strict=True)
+        )
 
-        queries = rotated[:-kv_heads].reshape(kv_heads, -1, tokens, size)
-        scores = jnp.einsum("hgtd,hsd->hgts", queries, keys) * config.attention_multiplier
+        queries = rotated[:-kv_heads].reshape(kv_heads, -1, size) * config.attention_multiplier
+        scores = multiply(queries, keys, transposed=True).reshape(-1, tokens, length)
         scores = jnp.where(jnp.arange(length) <= positions[:, None], scores, -jnp.inf)
-        mixed = jnp.einsum("hgts,hsd->thgd", jax.nn.softmax(scores), values)
-        return self.out(mixed.reshape(x.shape)), (keys, values)
+        shares = jax_moe.softmax(scores).reshape(kv_heads, -1, length)
+        mixed = multiply(shares, values, transposed=False).reshape(-1, tokens, size)
+        return self.out(mixed.swapaxes(0, 1).reshape(x.shape)), (keys, values)
 
 
 class Block(nnx.Module):
@@ -151,7 +166,7 @@ class Granite(nnx.Module):
 
     def empty_cache(self, length: int) -> Cache:
         shape = (self.config.num_key_value_heads, length, self.config.head_size)
-        return [(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32)) for _ in self.blocks]
+        return [(jnp.zeros(shape, DTYPE), jnp.zeros(shape, DTYPE)) for _ in self.blocks]
 
     def __call__(self, tokens: Array, start: Array, cache: Cache) -> tuple[Array, Cache]:
         """Appends `tokens` at position `start`, and gives the logits of the token after them."""
