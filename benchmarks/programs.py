@@ -26,6 +26,6 @@ def build(name: str, *flags: str) -> Path:
     return program
 
 
-def run(program: Path, text: str = "") -> list[float]:
-    output = subprocess.run([program], input=text, stdout=subprocess.PIPE, text=True, check=True)
+def run(program: Path, *arguments: str) -> list[float]:
+    output = subprocess.run([program, *arguments], stdout=subprocess.PIPE, text=True, check=True)
     return [float(word) for word in output.stdout.split()]

@@ -14,7 +14,7 @@ Results = Mapping[str, Measurement | str]
 class Ceilings(NamedTuple):
     machine: str
     bytes_per_second: float
-    flops_per_second: float | None  # None on a CPU without AMX.
+    flops_per_second: float | None
     launch_seconds: float
 
     def floor(self, work: Work) -> float:

@@ -11,8 +11,17 @@ from benchmarks import programs
 from benchmarks.cases import Cell, Random
 from benchmarks.contenders import jax_steps
 from benchmarks.table import Ceilings
+from jax_moe import _native
 
 SIDE = 8192
+# For each CPU kernel, the argument of cpu_ceilings.cc for bfloat16 and for the other dtypes.
+UNITS = {
+    "amx": ("tiles", "512"),
+    "avx512_bf16": ("pairs", "512"),
+    "avx512": ("512", "512"),
+    "avx2": ("256", "256"),
+    "portable": ("128", "128"),
+}
 
 
 def gpu(cell: Cell) -> Callable[[], Ceilings]:
@@ -30,13 +39,17 @@ def gpu(cell: Cell) -> Callable[[], Ceilings]:
     return measure
 
 
-def cpu(_: Cell) -> Callable[[], Ceilings]:
+def cpu(cell: Cell) -> Callable[[], Ceilings]:
+    """The rate is that of the unit which our kernel uses for the cell's dtype."""
+    info = _native.MODULES["cpu"].info()
+    unit = UNITS[info["kernel"]][cell.dtype != "bfloat16"]
     program = programs.build("cpu_ceilings.cc")
     model = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
 
     def measure() -> Ceilings:
-        bandwidth, rate = programs.run(program)
-        machine = f"{len(os.sched_getaffinity(0))} threads of {model}"
+        os.environ["OMP_NUM_THREADS"] = str(info["threads"])
+        bandwidth, rate = programs.run(program, unit)
+        machine = f"{info['threads']} threads of {model}, {info['kernel']}"
         return Ceilings(machine, bandwidth, rate or None, launch_seconds=0)
 
     return measure

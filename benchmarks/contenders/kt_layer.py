@@ -23,7 +23,8 @@ _batches: set[int] = set()
 @functools.cache
 def _runtime() -> tuple[Any, Any]:
     """The extension module, without the package around it, and its thread pool."""
-    isa = "amx" if "amx_bf16" in Path("/proc/cpuinfo").read_text() else "avx512_bf16"
+    allowed = os.environ.get("JAX_MOE_CPU_ISA", "") in ("", "amx")
+    isa = "amx" if allowed and "amx_bf16" in Path("/proc/cpuinfo").read_text() else "avx512_bf16"
     package: Any = importlib.util.find_spec("kt_kernel")
     library = next(Path(package.submodule_search_locations[0]).glob(f"_kt_kernel_ext_{isa}.*"))
     spec: Any = importlib.util.spec_from_file_location("kt_kernel_ext", library)

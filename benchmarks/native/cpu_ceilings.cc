@@ -1,5 +1,7 @@
 // Prints the CPU's read bandwidth from DRAM in bytes a second, then the FLOP/s
-// of a plain AMX bf16 kernel whose operands lie in L2 (0 without AMX).
+// of the unit that the argument names: "tiles", a plain AMX bfloat16 kernel
+// whose operands lie in L2; "pairs", AVX-512 BF16; or float32 vectors of "512",
+// "256" or "128" bits. Vectors work on registers alone.
 
 #include <immintrin.h>
 #include <omp.h>
@@ -10,6 +12,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdio>
+#include <string_view>
 #include <vector>
 
 namespace {
@@ -109,9 +112,56 @@ double AmxFlopsPerSecond() {
 #endif
 }
 
+// Twelve independent sums, which hide the latency of `step`.
+template <int kBits, typename Step>
+double VectorFlopsPerSecond(int flops_per_lane, Step step) {
+  typedef float Vector __attribute__((vector_size(kBits / 8)));
+  constexpr int kSums = 12, kSteps = 5'000'000;
+  double best = 0;
+  for (int run = 0; run < 5; ++run) {
+    const double start = omp_get_wtime();
+#pragma omp parallel
+    {
+      Vector sums[kSums] = {}, factor = Vector{} + 0.001f;
+      for (int i = 0; i < kSteps; ++i) {
+#pragma GCC unroll 12
+        for (Vector& sum : sums) {
+          asm volatile("" : "+v"(factor));  // Keeps the product in the loop.
+          sum = step(sum, factor);
+          asm volatile("" : "+v"(sum));
+        }
+      }
+    }
+    const double flops = 1.0 * kSteps * kSums * kBits / 32 * flops_per_lane;
+    best = std::max(best,
+                    omp_get_max_threads() * flops / (omp_get_wtime() - start));
+  }
+  return best;
+}
+
+// Zero for a unit that this CPU lacks.
+double FlopsPerSecond(std::string_view unit) {
+  const auto multiply_add = [](auto sum, auto x) { return sum + x * x; };
+#ifdef __AVX512BF16__
+  if (unit == "pairs") {
+    return VectorFlopsPerSecond<512>(4, [](__m512 sum, __m512 x) {
+      return _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(x));
+    });
+  }
+#endif
+#ifdef __AVX512F__
+  if (unit == "512") return VectorFlopsPerSecond<512>(2, multiply_add);
+#endif
+#ifdef __AVX2__
+  if (unit == "256") return VectorFlopsPerSecond<256>(2, multiply_add);
+#endif
+  if (unit == "128") return VectorFlopsPerSecond<128>(2, multiply_add);
+  return unit == "tiles" ? AmxFlopsPerSecond() : 0;
+}
+
 }  // namespace
 
-int main() {
+int main(int argc, char** argv) {
   std::printf("%g\n", ReadBytesPerSecond());
-  std::printf("%g\n", AmxFlopsPerSecond());
+  std::printf("%g\n", FlopsPerSecond(argc > 1 ? argv[1] : ""));
 }
