@@ -17,10 +17,11 @@ def main() -> None:
     flags = command.parser(__doc__, PEERS)
     command.add_layer_flags(flags)
     args = flags.parse_args()
+    # Neighbouring cells share their weights, which take a CPU longer to make than to time.
     cells = [
         RaggedCell(args.device, args.dtype, *key, projection)
-        for key in command.layer_keys(args)
         for projection in ("gate_up", "down")
+        for key in command.layer_keys(args)
     ]
     command.compare(args, cells, command.ours("jax_products:our_ragged"), PEERS)
 
