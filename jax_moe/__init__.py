@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 # In a clone's root the sources shadow the installed package, which holds the compiled modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -17,6 +17,11 @@ from jax_moe._moe import moe
 from jax_moe._ragged_dot import ragged_dot
 from jax_moe._reductions import row_sum, softmax
 from jax_moe._routing import Routing, route
+
+if TYPE_CHECKING:
+    from jax_moe import linen as linen
+    from jax_moe import nnx as nnx
+    from jax_moe._loader.load import load_moe as load_moe
 
 __all__ = [
     "Activation",
@@ -40,4 +45,6 @@ def __getattr__(name: str) -> Any:
     """Imports what needs an extra only when it is used."""
     if name in ("linen", "nnx"):
         return importlib.import_module(f"jax_moe.{name}")
+    if name == "load_moe":
+        return importlib.import_module("jax_moe._loader.load").load_moe
     raise AttributeError(f"module 'jax_moe' has no attribute {name!r}")

@@ -1,0 +1,123 @@
+"""Matches a checkpoint's tensors with a block's parameters, before any is read."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax_moe._block import BlockOptions, Parameter, parameters
+from jax_moe._loader.families import Family, Layout
+from jax_moe._loader.files import Checkpoint
+
+# Not any prefix: vision towers and multi-token heads number their layers from 0 as well.
+_LAYER = re.compile(
+    r"((?:model\.|backbone\.|language_model\.(?:model\.)?|model\.language_model\.)?"
+    r"layers\.(\d+)\.(\w+)\.)(.+)"
+)
+Path = tuple[str, ...]
+
+
+class Piece(NamedTuple):
+    """A tensor, or one expert's slice of it, that fills `[place]` of one or two parameters.
+
+    Attributes:
+      shape: What the whole tensor's must be.
+      flipped: Whether it is stored the other way round from the parameters.
+    """
+
+    tensor: str
+    expert: int | None
+    place: tuple[int, ...]
+    shape: tuple[int, ...]
+    flipped: bool
+
+
+class Block(NamedTuple):
+    """The names, after `prefix`, of the tensors where a layer's block would be."""
+
+    prefix: str
+    names: set[str]
+
+
+def plan(
+    checkpoint: Checkpoint, family: Family, options: BlockOptions, layers: Sequence[int]
+) -> dict[tuple[Path, ...], list[Piece]]:
+    """The pieces of each group of parameters that share their tensors. Opens their shards."""
+    blocks, wanted = _blocks(checkpoint, family, layers), parameters(options)
+    layout = max(family.layouts, key=lambda layout: _overlap(layout, blocks[0]))
+    groups = {}
+    for name, into in layout.items():
+        paths = tuple(tuple(path.split(".")) for path in into.split())
+        if paths[0] not in wanted:
+            continue
+        groups[paths] = [
+            piece
+            for i, block in enumerate(blocks)
+            for piece in _pieces(
+                block.prefix + name, paths, wanted[paths[0]], (i,) if options.num_layers else ()
+            )
+        ]
+
+    shapes = {piece.tensor: piece.shape for pieces in groups.values() for piece in pieces}
+    present = {block.prefix + name for block in blocks for name in block.names}
+    if missing := shapes.keys() - present:
+        others = present - shapes.keys()
+        instead = f"; it has {_some(sorted(others))}" if others else ""
+        raise ValueError(f"{checkpoint.name} has no tensor {_some(sorted(missing))}{instead}")
+    checkpoint.open(present)
+    for tensor, shape in shapes.items():
+        checkpoint.dtype(tensor)
+        if checkpoint.shape(tensor) != shape:
+            raise ValueError(
+                f"{tensor} must have shape {shape}, by {checkpoint.config.path};"
+                f" got {checkpoint.shape(tensor)}"
+            )
+    # transformers saves empty tensors for a shared expert of size 0.
+    if others := {
+        tensor for tensor in present - shapes.keys() if 0 not in checkpoint.shape(tensor)
+    }:
+        raise ValueError(
+            f"{checkpoint.name} has {_some(sorted(others))}, which the block in its config.json"
+            " would ignore"
+        )
+    return groups
+
+
+def _blocks(checkpoint: Checkpoint, family: Family, layers: Sequence[int]) -> list[Block]:
+    blocks: dict[int, Block] = {}
+    numbers = set()
+    for match in filter(None, map(_LAYER.fullmatch, checkpoint.shard_of)):
+        prefix, number, module, name = match.groups()
+        numbers.add(int(number))
+        if module in family.modules:
+            blocks.setdefault(int(number), Block(prefix, set())).names.add(name)
+    sparse = [n for n in sorted(blocks) if any(_overlap(own, blocks[n]) for own in family.layouts)]
+    for layer in layers:
+        if layer not in sparse:
+            what = "is dense: it has no experts" if layer in numbers else "does not exist"
+            raise ValueError(
+                f"layer {layer} of {checkpoint.name} {what}."
+                f" The layers with experts are: {', '.join(map(str, sparse)) or 'none'}"
+            )
+    return [blocks[layer] for layer in layers]
+
+
+def _overlap(layout: Layout, block: Block) -> int:
+    return len(layout.keys() & {re.sub(r"\.\d+\.", ".{}.", name) for name in block.names})
+
+
+def _pieces(
+    name: str, paths: tuple[Path, ...], parameter: Parameter, layer: tuple[int, ...]
+) -> list[Piece]:
+    *inputs, outputs = parameter.member
+    out_in = (outputs * len(paths), *inputs)
+    flipped, experts = not parameter.transposed, parameter.stack[len(layer) :]
+    if paths[0][0] != "experts":
+        return [Piece(name, None, layer + (0,) * len(experts), out_in, flipped)]
+    if "{}" in name:
+        return [Piece(name.format(e), None, (*layer, e), out_in, flipped) for e in range(*experts)]
+    shape = experts + (out_in if parameter.transposed else out_in[::-1])
+    return [Piece(name, e, (*layer, e), shape, False) for e in range(*experts)]
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
