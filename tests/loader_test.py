@@ -205,6 +205,7 @@ class ErrorsTest(CheckpointCase):
         ({UP: ...}, f"has no tensor {UP}$"),
         ({UP: ..., f"{UP}_packed": np.ones(1, np.int32)}, f"no tensor {UP}; it has {UP}_packed"),
         ({f"{UP}_scale_inv": np.ones(1, F32)}, f"has {UP}_scale_inv, which .* would ignore"),
+        ({"layers.1.mlp.other": np.ones(1, F32)}, "has layers.1.mlp.other, which .* would ignore"),
         ({UP: np.ones((8, 16), jnp.float8_e4m3fn)}, f"{UP} in .* is F8_E4M3"),
         ({UP: np.ones((16, 8), BF16)}, rf"{UP} must have shape \(8, 16\).*; got \(16, 8\)"),
         ({UP: np.ones((8, 16), F16)}, f"{UP} is float16. Pass param_dtype"),

@@ -149,6 +149,25 @@ class MoeTest(parameterized.TestCase):
         args = place(mesh_of(kind, a=2), inputs, specs)
         assert_rows_close(jax_moe.moe(*args), oracle.moe(*inputs), TOLERANCE)
 
+    @on(CPU[:1], {f"seed{seed}": seed for seed in range(8)})
+    def test_any_sharding_of_each_operand(self, kernel, seed):
+        rng = np.random.default_rng(seed)
+
+        def any_spec(array):
+            axes = [() for _ in array.shape]
+            for name in rng.permutation(3):
+                axis = rng.integers(array.ndim)
+                if array.shape[axis] % (2 << len(axes[axis])) == 0:
+                    axes[axis] += ("abc"[name],)
+            return P(*(names or None for names in axes))
+
+        layer = (LAYER, FUSED)[seed % 2].but(intermediate=6, transposed=seed > 3, stack=(2,))
+        inputs, options = layer.inputs(), {"layer": 1, "expert_offset": 1}
+        mesh = mesh_of(tuple((AUTO, EXPLICIT)[i] for i in rng.integers(2, size=3)), a=2, b=2, c=2)
+        args = place(mesh, inputs, jax.tree.map(any_spec, inputs))
+        y = kernel.run(functools.partial(jax_moe.moe, **options), *args)
+        assert_rows_close(y, oracle.moe(*inputs, **options), TOLERANCE)
+
     @on(CPU[:1])
     def test_shardings_named_only_inside_the_program(self, kernel):
         """Neither 7 tokens nor 6 experts divide evenly."""

@@ -39,10 +39,11 @@ class Checkpoint(contextlib.ExitStack):
     @functools.cached_property
     def shard_of(self) -> dict[str, str]:
         """Each tensor's file. As in transformers, a single file comes before an index."""
-        index = self._folder / _INDEX
-        with contextlib.suppress(EntryNotFoundError):
-            self._download(_INDEX)
-        if (self._folder / _SINGLE).exists() or not index.exists():
+        index, is_single = self._folder / _INDEX, (self._folder / _SINGLE).exists()
+        if not is_single:
+            with contextlib.suppress(EntryNotFoundError):
+                self._download(_INDEX)
+        if is_single or not index.exists():
             self._open(_SINGLE)
             return dict.fromkeys(self._readers[_SINGLE].keys(), _SINGLE)
         shards = read_json(index).get("weight_map")

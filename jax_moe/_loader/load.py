@@ -156,4 +156,4 @@ def _place(param: Any, array: np.ndarray) -> None:
         placed = jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
     else:
         placed = jax.device_put(array)
-    param.set_value(placed.block_until_ready())
+    param.set_value(jax.block_until_ready(placed))

@@ -11,7 +11,7 @@ from jax_moe._loader.files import Checkpoint
 # Not any prefix: vision towers and multi-token heads number their layers from 0 as well.
 _LAYER = re.compile(
     r"((?:model\.|backbone\.|language_model\.(?:model\.)?|model\.language_model\.)?"
-    r"layers\.(\d+)\.(\w+)\.)(.+)"
+    r"layers\.(\d+)\.(\w+)\.).+"
 )
 Path = tuple[str, ...]
 
@@ -32,10 +32,10 @@ class Piece(NamedTuple):
 
 
 class Block(NamedTuple):
-    """The names, after `prefix`, of the tensors where a layer's block would be."""
+    """The tensors where a layer's block would be, and the start of their names."""
 
     prefix: str
-    names: set[str]
+    tensors: set[str]
 
 
 def plan(
@@ -56,40 +56,40 @@ def plan(
                 block.prefix + name, paths, wanted[paths[0]], (i,) if options.num_layers else ()
             )
         ]
-
     shapes = {piece.tensor: piece.shape for pieces in groups.values() for piece in pieces}
-    present = {block.prefix + name for block in blocks for name in block.names}
-    if missing := shapes.keys() - present:
-        others = present - shapes.keys()
-        instead = f"; it has {_some(sorted(others))}" if others else ""
-        raise ValueError(f"{checkpoint.name} has no tensor {_some(sorted(missing))}{instead}")
+    _check(checkpoint, shapes, {tensor for block in blocks for tensor in block.tensors})
+    return groups
+
+
+def _check(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]], present: set[str]) -> None:
+    """Checks that the tensors `present` are those of `shapes`, and no more."""
+    missing, others = sorted(shapes.keys() - present), sorted(present - shapes.keys())
+    if missing:
+        instead = f"; it has {_some(others)}" if others else ""
+        raise ValueError(f"{checkpoint.name} has no tensor {_some(missing)}{instead}")
     checkpoint.open(present)
     for tensor, shape in shapes.items():
-        checkpoint.dtype(tensor)
+        checkpoint.dtype(tensor)  # First, as it explains the shape of a packed tensor.
         if checkpoint.shape(tensor) != shape:
             raise ValueError(
                 f"{tensor} must have shape {shape}, by {checkpoint.config.path};"
                 f" got {checkpoint.shape(tensor)}"
             )
     # transformers saves empty tensors for a shared expert of size 0.
-    if others := {
-        tensor for tensor in present - shapes.keys() if 0 not in checkpoint.shape(tensor)
-    }:
+    if others := [tensor for tensor in others if 0 not in checkpoint.shape(tensor)]:
         raise ValueError(
-            f"{checkpoint.name} has {_some(sorted(others))}, which the block in its config.json"
-            " would ignore"
+            f"{checkpoint.name} has {_some(others)}, which the block in its config would ignore"
         )
-    return groups
 
 
 def _blocks(checkpoint: Checkpoint, family: Family, layers: Sequence[int]) -> list[Block]:
     blocks: dict[int, Block] = {}
     numbers = set()
     for match in filter(None, map(_LAYER.fullmatch, checkpoint.shard_of)):
-        prefix, number, module, name = match.groups()
+        prefix, number, module = match.groups()
         numbers.add(int(number))
         if module in family.modules:
-            blocks.setdefault(int(number), Block(prefix, set())).names.add(name)
+            blocks.setdefault(int(number), Block(prefix, set())).tensors.add(match.string)
     sparse = [n for n in sorted(blocks) if any(_overlap(own, blocks[n]) for own in family.layouts)]
     for layer in layers:
         if layer not in sparse:
@@ -102,7 +102,8 @@ def _blocks(checkpoint: Checkpoint, family: Family, layers: Sequence[int]) -> li
 
 
 def _overlap(layout: Layout, block: Block) -> int:
-    return len(layout.keys() & {re.sub(r"\.\d+\.", ".{}.", name) for name in block.names})
+    names = (tensor.removeprefix(block.prefix) for tensor in block.tensors)
+    return len(layout.keys() & {re.sub(r"\.\d+\.", ".{}.", name) for name in names})
 
 
 def _pieces(
