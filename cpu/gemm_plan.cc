@@ -49,8 +49,15 @@ void CutBandsAndStripes(const Gemm& gemm, int64_t tasks, GemmPlan& plan) {
   const int64_t n = gemm.n;
   const int64_t most_stripes =
       CeilDiv(n, gemm.weights.transposed ? kPanelColumns : kMinColumns);
+  // With a narrow side, the rows or the results outweigh the weights, and move
+  // fastest a few whole rows at a time.
+  constexpr int kRowsPerNarrowSide = 4;
+  const int64_t narrow = std::min<int64_t>(n * gemm.weights.matrices(), gemm.k);
+  const int64_t most_rows = std::min<int64_t>(
+      RoundUp(CeilDiv(narrow * kRowsPerNarrowSide, 4), kRowMultiple),
+      kMaxTaskRows);
   plan.bands =
-      CutInto(std::max(CeilDiv(gemm.m, kMaxTaskRows), tasks / most_stripes),
+      CutInto(std::max(CeilDiv(gemm.m, most_rows), tasks / most_stripes),
               gemm.m, kRowMultiple);
 
   // When the rows are too many to pack at once, all of a task's sums are live

@@ -122,6 +122,10 @@ struct Avx512Bf16Vectors : Avx512Vectors {
     return Halves(_mm512_cvtneps_pbh(values));
   }
 
+  static JAX_MOE_INLINE Floats PairToBF16(Floats low, Floats high) {
+    return Floats(_mm512_cvtne2ps_pbh(high, low));
+  }
+
   // Unpacking works within 128 bits, so the inputs are spread out first.
   static JAX_MOE_INLINE void Interleave(Words low, Words high,
                                         Words (&pairs)[2]) {

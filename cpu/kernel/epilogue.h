@@ -65,11 +65,8 @@ void RunEpilogue(const Task& task, const PanelSums& panel, Columns columns) {
     const bool uncached = std::is_same_v<Columns, Plenty> &&
                           epilogue.bypass_cache &&
                           reinterpret_cast<uintptr_t>(out) % kLineBytes == 0;
-#pragma GCC unroll 2
-    for (int v = 0; v < kVectors; ++v) {
-      const int at = v * Isa::kLanes;
-      if (!(columns > at)) break;
-      const float* sums = all_sums + i * kPanelColumns + at;
+    const auto finish = [&](int v) JAX_MOE_INLINE_LAMBDA {
+      const float* sums = all_sums + i * kPanelColumns + v * Isa::kLanes;
       Floats value = Load<Isa>(sums);
       if constexpr (!kPlain) {
         value = value * before + bias[0][v];
@@ -81,9 +78,11 @@ void RunEpilogue(const Task& task, const PanelSums& panel, Columns columns) {
           value = ActivateUngated<Math<Isa>>(activation, value);
         }
       }
-      const auto narrow = Narrow<Isa, Out>(value * after);
-      uncached ? Isa::StoreUncached(out + at, narrow)
-               : StoreBits<Isa>(out + at, narrow, columns - at);
+      return value * after;
+    };
+    for (int v = 0; v < kVectors && columns > v * Isa::kLanes; v += 2) {
+      StorePair<Isa>(out + v * Isa::kLanes, finish(v), finish(v + 1),
+                     columns - v * Isa::kLanes, uncached);
     }
   }
 }

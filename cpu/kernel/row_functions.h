@@ -228,13 +228,13 @@ class RowFunctions {
     JAX_MOE_UNROLL
     for (int row = 0; row < kRows; ++row, out += rows.stride) {
       const Floats scale = Isa::Reciprocal(sum[row]);
-      ForEachStep<kLanes>(
-          rows.size, [&](int64_t at, auto left) JAX_MOE_INLINE_LAMBDA {
-            const auto narrow = Narrow<Isa, T>(
-                Load<Isa>(powers + at * kRows + row * kLanes) * scale);
-            uncached ? Isa::StoreUncached(out + at, narrow)
-                     : StoreBits<Isa>(out + at, narrow, left);
-          });
+      const auto at = [&](int64_t offset) JAX_MOE_INLINE_LAMBDA {
+        return Load<Isa>(powers + offset * kRows + row * kLanes) * scale;
+      };
+      ForEachStep<2 * kLanes>(rows.size, [&](int64_t step,
+                                             auto left) JAX_MOE_INLINE_LAMBDA {
+        StorePair<Isa>(out + step, at(step), at(step + kLanes), left, uncached);
+      });
     }
   }
 };

@@ -243,6 +243,24 @@ JAX_MOE_INLINE void Store(T* to, typename Isa::Floats values, Left left = {}) {
   StoreBits<Isa>(to, Narrow<Isa, T>(values), left);
 }
 
+// Two vectors, in one store if they narrow to one. With `uncached`, they must
+// be whole and aligned.
+template <typename Isa, typename T, typename Left>
+JAX_MOE_INLINE void StorePair(T* to, typename Isa::Floats low,
+                              typename Isa::Floats high, Left left,
+                              bool uncached) {
+  const auto store = [&](int at, auto bits) JAX_MOE_INLINE_LAMBDA {
+    uncached ? Isa::StoreUncached(to + at, bits)
+             : StoreBits<Isa>(to + at, bits, left - at);
+  };
+  if constexpr (std::is_same_v<T, BF16> && requires { &Isa::PairToBF16; }) {
+    store(0, Isa::PairToBF16(low, high));
+  } else {
+    store(0, Narrow<Isa, T>(low));
+    store(Isa::kLanes, Narrow<Isa, T>(high));
+  }
+}
+
 }  // namespace jax_moe::cpu
 
 #endif  // JAX_MOE_CPU_KERNEL_VECTOR_H_
