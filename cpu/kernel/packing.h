@@ -18,9 +18,22 @@ inline constexpr int kStepWords = 16;
 template <typename Format>
 inline constexpr int kStepDepth = kStepWords * Format::kDepth;
 
+// Stores the transpose of the square whose rows are row(0) to row(kLanes - 1).
+template <typename Isa, typename Word, typename Row>
+JAX_MOE_INLINE void TransposeSquare(Word* to, Row row, int stride) {
+  typename Isa::Words square[Isa::kLanes];
+  JAX_MOE_UNROLL
+  for (int i = 0; i < Isa::kLanes; ++i) square[i] = row(i);
+  Isa::Transpose(square);
+  JAX_MOE_UNROLL
+  for (int i = 0; i < Isa::kLanes; ++i)
+    StoreBits<Isa>(to + i * stride, square[i]);
+}
+
 // Gathers `depth` values of each of the task's rows, from `first_k` on, as
 // [strip][step][kStripRows][kStepWords], with `strip_rows` rows in a strip.
-template <typename Format, int kStripRows>
+// `kTransposed` swaps the last two axes, and repeats a short strip's last row.
+template <typename Format, int kStripRows, bool kTransposed = false>
 void PackRows(const Task& task, int strip_rows, int first_k, int depth,
               uint32_t* packed) {
   using Isa = typename Format::Isa;
@@ -28,18 +41,30 @@ void PackRows(const Task& task, int strip_rows, int first_k, int depth,
   for (int first = 0; first < task.rows; first += strip_rows) {
     const int rows = Min(strip_rows, task.rows - first);
     const Element* from[kStripRows];
-    for (int row = 0; row < rows; ++row) {
-      from[row] = static_cast<const Element*>(
-          task.gemm->rows.At(task.first_row + first + row, first_k));
+    for (int row = 0; row < kStripRows; ++row) {
+      from[row] = static_cast<const Element*>(task.gemm->rows.At(
+          task.first_row + first + Min(row, rows - 1), first_k));
     }
     ForEachStep<kStepDepth<Format>>(
         depth, [&](int k, auto left) JAX_MOE_INLINE_LAMBDA {
-          for (int row = 0; row < rows; ++row) {
-            JAX_MOE_UNROLL
-            for (int word = 0; word < kStepWords; word += Isa::kLanes) {
-              const int at = word * Format::kDepth;
-              StoreBits<Isa>(packed + row * kStepWords + word,
-                             Format::AlongDepth(from[row] + k + at, left - at));
+          if constexpr (kTransposed) {
+            static_assert(Isa::kLanes == kStripRows &&
+                          Isa::kLanes == kStepWords);
+            TransposeSquare<Isa>(
+                packed,
+                [&](int row) JAX_MOE_INLINE_LAMBDA {
+                  return Format::AlongDepth(from[row] + k, left);
+                },
+                kStripRows);
+          } else {
+            for (int row = 0; row < rows; ++row) {
+              JAX_MOE_UNROLL
+              for (int word = 0; word < kStepWords; word += Isa::kLanes) {
+                const int at = word * Format::kDepth;
+                StoreBits<Isa>(
+                    packed + row * kStepWords + word,
+                    Format::AlongDepth(from[row] + k + at, left - at));
+              }
             }
           }
           packed += kStripRows * kStepWords;
@@ -82,17 +107,15 @@ JAX_MOE_INLINE void DecodeTransposedStep(const typename Format::Element* from,
     for (int word = 0; word < kStepWords; word += Isa::kLanes) {
       const int k = word * Format::kDepth;
       const auto* source = from + column * stride + k;
-      Words square[Isa::kLanes];
-      JAX_MOE_UNROLL
-      for (int i = 0; i < Isa::kLanes; ++i, source += stride) {
-        square[i] = columns > column + i ? Format::AlongDepth(source, depth - k)
-                                         : Words{};
-      }
-      Isa::Transpose(square);
-      JAX_MOE_UNROLL
-      for (int i = 0; i < Isa::kLanes; ++i) {
-        StoreBits<Isa>(to + (word + i) * kPanelColumns + column, square[i]);
-      }
+      TransposeSquare<Isa>(
+          to + word * kPanelColumns + column,
+          [&](int i) JAX_MOE_INLINE_LAMBDA {
+            const auto* row = source;
+            source += stride;
+            return columns > column + i ? Format::AlongDepth(row, depth - k)
+                                        : Words{};
+          },
+          kPanelColumns);
     }
   }
 }

@@ -31,15 +31,17 @@ class PanelGemm {
         matrix_sums_(RoundUp(task.rows, kRowMultiple) * kPanelColumns) {}
 
   void Run(TaskQueue& queue) {
-    Prefetcher opening(workspace_);
-    if (!task_.previewed) blocking_.ListWeights(blocking_.First(), opening);
-    opening.Pace(1);
-    blocking_.PanelAt(0, 0, 0).DecodeFrom(0, workspace_.panel, opening);
+    if constexpr (!kInPlace) {
+      Prefetcher opening(workspace_);
+      if (!task_.previewed) blocking_.ListWeights(blocking_.First(), opening);
+      opening.Pace(1);
+      blocking_.PanelAt(0, 0, 0).DecodeFrom(0, workspace_.panel, opening);
+    }
 
     for (Block block = blocking_.First(), next; block.depth > 0; block = next) {
       if (block.matrix == 0 && block.column == 0 &&
           block.k == blocking_.ChunkStart(block.k)) {
-        PackRows<Format, Multiplier::kStripRows>(
+        PackRows<Format, Multiplier::kStripRows, kInPlace>(
             task_, multiplier_.strip_rows(), task_.first_k + block.k,
             blocking_.ChunkDepth(block.k), workspace_.rows);
       }
@@ -64,6 +66,7 @@ class PanelGemm {
  private:
   using Format = typename Multiplier::Format;
   using Isa = typename Format::Isa;
+  static constexpr bool kInPlace = Multiplier::kInPlace;
   static constexpr int kStep = kStepDepth<Format>;
 
   // Finished sums give their place to the next, which keeps it in the cache.
@@ -86,7 +89,8 @@ class PanelGemm {
     for (int column = block.column; column < last_column;
          column += kPanelColumns) {
       for (int k = block.k, depth; k < last_k; k += depth) {
-        depth = Min(blocking_.panel_depth(), last_k - k);
+        depth =
+            kInPlace ? block.depth : Min(blocking_.panel_depth(), last_k - k);
         const bool deeper = k + depth < last_k;
         const PanelSource<Format> next =
             deeper ? blocking_.PanelAt(block.matrix, k + depth, column)
@@ -103,24 +107,26 @@ class PanelGemm {
              .strip_words = strip_words,
              .rows = task_.rows,
              .panel = workspace_.panel,
+             .weights = blocking_.WeightsAt(block.matrix, k, column),
+             .weight_stride = weights_.stride,
              .columns = Min(kPanelColumns, last_column - column),
              .words = CeilDiv(depth, Format::kDepth),
              .sums = SumsOf(block, column),
              .add = k > 0,
              .resume = one_call && k > block.k,
-             .suspend = one_call && deeper},
-            block.matrix, column, k + depth == task_.depth, next, prefetcher);
+             .suspend = one_call && deeper,
+             .ends_k = k + depth == task_.depth},
+            block.matrix, column, next, prefetcher);
       }
     }
   }
 
   // Multiplies every row by the decoded panel, and replaces that with `next`.
   JAX_MOE_INLINE void MultiplyPanel(const PanelProduct& all, int matrix,
-                                    int column, bool ends_k,
-                                    const PanelSource<Format>& next,
+                                    int column, const PanelSource<Format>& next,
                                     Prefetcher& prefetcher) {
     static constexpr PanelSource<Format> kKeep = {};
-    const bool finishes = ends_k && matrix == matrices_ - 1;
+    const bool finishes = all.ends_k && matrix == matrices_ - 1;
     // Sums that are finished in one call can all use the same place.
     const bool fleeting = finishes && !all.add && matrices_ == 1;
     PanelProduct product = all;

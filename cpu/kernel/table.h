@@ -11,6 +11,7 @@
 #include "cpu/kernel/panel_gemm.h"
 #include "cpu/kernel/row_functions.h"
 #include "cpu/kernel/stream_gemm.h"
+#include "cpu/kernel/tile_multiplier.h"
 #include "cpu/kernel/vector.h"
 #include "cpu/kernels.h"
 
@@ -26,6 +27,13 @@ void MultiplyWith(const Task& task, TaskQueue& queue, Workspace& workspace) {
   });
 }
 
+// Whether tiles should load the weights where they lie.
+JAX_MOE_INLINE bool ReadsInPlace(const Gemm& gemm) {
+  constexpr int kMaxInPlaceRows = 128;
+  return gemm.weights.transposed && gemm.m <= kMaxInPlaceRows &&
+         gemm.n % kPanelColumns == 0 && gemm.k % (2 * kStepWords) == 0;
+}
+
 // An Isa with `Tiles` multiplies bfloat16 on them, and one with `DotPairs` in
 // pairs. Everything else is widened to float32.
 template <typename Isa>
@@ -33,7 +41,9 @@ void Multiply(const Task& task, TaskQueue& queue, Workspace& workspace) {
   WithType(task.gemm->rows.dtype, [&]<typename T>(T) {
     constexpr bool kIsBF16 = std::is_same_v<T, BF16>;
     if constexpr (kIsBF16 && requires { typename Isa::Tiles; }) {
-      MultiplyWith<TileMultiplier<Isa>>(task, queue, workspace);
+      ReadsInPlace(*task.gemm)
+          ? MultiplyWith<TileMultiplier<Isa, true>>(task, queue, workspace)
+          : MultiplyWith<TileMultiplier<Isa, false>>(task, queue, workspace);
     } else if constexpr (kIsBF16 && requires { &Isa::DotPairs; }) {
       MultiplyWith<VectorMultiplier<Pairs<Isa>>>(task, queue, workspace);
     } else {
