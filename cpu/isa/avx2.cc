@@ -38,6 +38,10 @@ struct Avx2 : GenericIsa<8> {
     return Halves(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
   }
 
+  static JAX_MOE_INLINE Floats Permute(Floats values, Words sources) {
+    return _mm256_permutevar8x32_ps(values, __m256i(sources));
+  }
+
   static JAX_MOE_INLINE void Transpose(Words (&rows)[kLanes]) {
     __m256 pairs[kLanes], quads[kLanes];
     JAX_MOE_UNROLL

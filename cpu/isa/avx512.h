@@ -92,6 +92,10 @@ struct Avx512Vectors : GenericIsa<16> {
     }
   }
 
+  static JAX_MOE_INLINE Floats Permute(Floats values, Words sources) {
+    return _mm512_permutexvar_ps(__m512i(sources), values);
+  }
+
   // The subtraction is spelt out so that it cannot fuse with a product in `x`,
   // which would leave the exponent just short of a whole number.
   template <typename Series>

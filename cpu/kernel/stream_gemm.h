@@ -33,11 +33,7 @@ class StreamGemm {
     memset(
         sums_, 0,
         RoundUp(task_.columns, kPanelColumns) * column_sums_ * sizeof(float));
-    for (int k = 0, depth; k < task_.depth; k += depth) {
-      depth = Min(kChunkDepth, task_.depth - k);
-      PackRows<Format, kRows>(task_, kRows, task_.first_k + k, depth, packed_);
-      weights_.transposed ? StreamColumns(k, depth) : StreamDepth(k, depth);
-    }
+    IsNarrow() ? StreamNarrow() : StreamChunks();
     for (int column = 0; column < task_.columns; column += kPanelColumns) {
       Emit<Isa>(task_,
                 {0, kRows, column, sums_ + column * column_sums_, kMatrixSums});
@@ -63,6 +59,58 @@ class StreamGemm {
   JAX_MOE_INLINE const Element* WeightsAt(int matrix, int k) const {
     return static_cast<const Element*>(weights_.data[matrix]) +
            weights_.Offset(task_.first_k + k, task_.first_column);
+  }
+
+  void StreamChunks() {
+    for (int k = 0, depth; k < task_.depth; k += depth) {
+      depth = Min(kChunkDepth, task_.depth - k);
+      PackRows<Format, kRows>(task_, kRows, task_.first_k + k, depth, packed_);
+      weights_.transposed ? StreamColumns(k, depth) : StreamDepth(k, depth);
+    }
+  }
+
+  bool IsNarrow() const {
+    return !weights_.transposed && weights_.matrices() == 1 &&
+           weights_.stride == task_.columns && task_.columns <= Isa::kLanes;
+  }
+
+  // Weights are [k, n], dense and no wider than a vector, which then takes as
+  // many values of k as fit. Lanes beyond those are left out of the sums.
+  void StreamNarrow() {
+    const int columns = task_.columns, depth = task_.depth;
+    const int fitting = Isa::kLanes / columns;
+    const Element* const weights = WeightsAt(0, 0);
+    Words k_of_lane;
+    for (int lane = 0; lane < Isa::kLanes; ++lane)
+      k_of_lane[lane] = lane / columns;
+    for (int row = 0; row < kRows; ++row) {
+      const auto* values = static_cast<const Element*>(
+          task_.gemm->rows.At(task_.first_row + row, task_.first_k));
+      const auto terms = [&](int64_t k, auto values_left,
+                             auto weights_left) JAX_MOE_INLINE_LAMBDA {
+        PrefetchToL2(weights + k * columns, kAheadBytes);
+        return Isa::Permute(Load<Isa>(values + k, values_left), k_of_lane) *
+               Load<Isa>(weights + k * columns, weights_left);
+      };
+      Floats sums[kDepthStreams] = {};
+      const int share =
+          Max(depth - Isa::kLanes, 0) / (fitting * kDepthStreams) * fitting;
+      for (int k = 0; k < share; k += fitting) {
+        JAX_MOE_UNROLL
+        for (int stream = 0; stream < kDepthStreams; ++stream) {
+          sums[stream] += terms(k + stream * share, Plenty{}, Plenty{});
+        }
+      }
+      Floats total = {};
+      for (int k = share * kDepthStreams; k < depth; k += fitting) {
+        total += terms(k, depth - k, (depth - k) * columns);
+      }
+      JAX_MOE_UNROLL
+      for (const Floats& sum : sums) total += sum;
+      for (int lane = 0; lane < fitting * columns; ++lane) {
+        sums_[row * kPanelColumns + lane % columns] += total[lane];
+      }
+    }
   }
 
   // Weights are [n, k]: a stream is a range of columns, and each is a dot

@@ -145,6 +145,13 @@ struct GenericIsa {
     }
   }
 
+  static JAX_MOE_INLINE Floats Permute(Floats values, Words sources) {
+    Floats result;
+    for (int lane = 0; lane < kLanes; ++lane)
+      result[lane] = values[sources[lane]];
+    return result;
+  }
+
   // 2^x, given a `series` for it from -1/2 to 1/2. Zero below -126.5, and
   // infinite from 128 on, or half a unit sooner.
   template <typename Series>

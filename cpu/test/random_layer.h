@@ -23,7 +23,11 @@ class RandomLayer {
                         : seed % 7 == 0 ? DType::kF32
                                         : DType::kBF16;
     const int tokens = seed % 3 == 0 ? Draw(20, 70) : Draw(1, 6);
-    const int hidden = Draw(16, 600), intermediate = Draw(16, 200);
+    // Whole panels and narrow matrices each have a path of their own.
+    const int multiple = seed % 9 == 0 ? 32 : 1;
+    const int hidden = RoundUp(Draw(16, 600), multiple);
+    const int intermediate =
+        seed % 8 == 0 ? Draw(1, 4) : RoundUp(Draw(16, 200), multiple);
     shape_ = {dtype,  tokens,       Draw(1, 3), kExperts,
               hidden, intermediate, hidden,     seed % 4 != 0};
     transposed_ = seed % 2;

@@ -16,6 +16,7 @@
 #include <thread>
 #include <vector>
 
+#include "cpu/backend.h"
 #include "cpu/dispatch.h"
 #include "cpu/stats.h"
 #include "cpu/test/random_layer.h"
@@ -101,7 +102,27 @@ void RunWithWorkersDescheduled(int seed) {
   Expect(MeetWorkers().size() == workers.size(), "the workers come back");
 }
 
+// On buffers of their exact sizes.
+void ReduceOnes(int64_t rows, int64_t length) {
+  const std::vector<float> x(rows * length, 1);
+  std::vector<float> shares(x.size()), sums(rows);
+  std::vector<std::byte> scratch(Backend::ReduceRowsScratchBytes(rows, length));
+  Backend::ReduceRows(
+      {Reduction::kSoftmax, DType::kF32, rows, length, x.data(), shares.data()},
+      scratch.data());
+  Backend::ReduceRows(
+      {Reduction::kSum, DType::kF32, rows, length, x.data(), sums.data()},
+      scratch.data());
+  Expect(shares == std::vector(x.size(), 1.0f / length),
+         "equal values have equal shares");
+  Expect(sums == std::vector<float>(rows, length),
+         "ones add up to their count");
+}
+
 void RunAll() {
+  for (const int rows : {1, 35}) {
+    for (const int length : {1, 43, 1024, 33'000}) ReduceOnes(rows, length);
+  }
   for (int seed = 1; seed <= 12; ++seed) Stress(seed);
 #ifndef __SANITIZE_THREAD__  // It holds back signals to a sleeping thread.
   RunWithWorkersDescheduled(3);
