@@ -73,7 +73,7 @@ struct Gemm {
   Rows<const void> rows;
   Weights weights;
   Epilogue epilogue;
-  int after = -1;  // An earlier gemm of the group that writes `rows`.
+  int after = -1;  // An earlier gemm of the group that writes `rows`, in order.
   int node = 0;    // That holds the weights; the same as that of `after`.
 };
 
@@ -86,6 +86,11 @@ inline constexpr int kPanelColumns = 32;
 inline constexpr int kRowMultiple = 32;
 inline constexpr int kMaxTaskRows = 384;
 inline constexpr int kMaxTaskSums = 1 << 19;
+
+// A task packs its rows at once if they take no more than this much of a 2 MiB
+// L2, with their depth rounded up to the deepest panel's.
+inline constexpr int kMaxPackedBytes = 5 << 18;
+inline constexpr int kMaxPanelDepth = 512;
 
 // One thread's piece of a product.
 struct Task {

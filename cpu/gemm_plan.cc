@@ -43,33 +43,58 @@ Cut CutParts(const Gemm& gemm, int64_t tasks, int64_t most_parts) {
                  gemm.k, kDepthPerRow / 2);
 }
 
-// Each stripe packs the rows again, and each band decodes the weights again.
-void CutBandsAndStripes(const Gemm& gemm, int64_t tasks, GemmPlan& plan) {
-  constexpr int kMinColumns = 128;  // Four cache lines of each row of [k, n].
-  const int64_t n = gemm.n;
-  const int64_t most_stripes =
-      CeilDiv(n, gemm.weights.transposed ? kPanelColumns : kMinColumns);
-  // With a narrow side, the rows or the results outweigh the weights, and move
-  // fastest a few whole rows at a time.
-  constexpr int kRowsPerNarrowSide = 4;
-  const int64_t narrow = std::min<int64_t>(n * gemm.weights.matrices(), gemm.k);
-  const int64_t most_rows = std::min<int64_t>(
-      RoundUp(CeilDiv(narrow * kRowsPerNarrowSide, 4), kRowMultiple),
-      kMaxTaskRows);
-  plan.bands =
-      CutInto(std::max(CeilDiv(gemm.m, most_rows), tasks / most_stripes),
-              gemm.m, kRowMultiple);
+// The most rows that a task can pack at once.
+int64_t PackableRows(const Gemm& gemm) {
+  const int64_t row_bytes =
+      RoundUp(std::max<int64_t>(gemm.k, 1), kMaxPanelDepth) *
+      SizeOf(gemm.rows.dtype);
+  return kMaxPackedBytes / row_bytes / kRowMultiple * kRowMultiple;
+}
 
+// The fewest stripes that leave room for the sums of such bands.
+int64_t FewestStripes(const Gemm& gemm, const Cut& bands) {
   // When the rows are too many to pack at once, all of a task's sums are live
   // together, and should take no more than a quarter of a 2 MiB L2.
-  constexpr int kPackedAtOnce = 1 << 18;
   constexpr int kLiveSums = 1 << 17;
-  const int64_t rows = RoundUp(std::min(plan.bands.size, gemm.m), kRowMultiple);
-  const int sums = rows * gemm.k <= kPackedAtOnce ? kMaxTaskSums : kLiveSums;
+  const int64_t rows = RoundUp(std::min(bands.size, gemm.m), kRowMultiple);
+  const int sums = rows <= PackableRows(gemm) ? kMaxTaskSums : kLiveSums;
   const int64_t panels =
       sums / (rows * gemm.weights.matrices() * kPanelColumns);
+  return CeilDiv(int64_t{gemm.n}, panels * kPanelColumns);
+}
+
+// Each band reads the weights again, and each stripe packs the rows again, at
+// about twice the cost.
+int64_t FewestBands(const Gemm& gemm) {
+  const int64_t columns = int64_t{gemm.n} * gemm.weights.matrices();
+  // With a narrow side, the rows or the results outweigh the weights, and move
+  // fastest a few whole rows at a time.
+  const int64_t narrow =
+      std::clamp<int64_t>(std::min<int64_t>(columns, gemm.k), 1, kMaxTaskRows);
+  const int64_t tall = CeilDiv(gemm.m, RoundUp(narrow, kRowMultiple));
+  const int64_t packable =
+      CeilDiv(gemm.m, std::max<int64_t>(PackableRows(gemm), kRowMultiple));
+  const auto traffic = [&](int64_t count) {
+    const Cut bands = CutInto(count, gemm.m, kRowMultiple);
+    return bands.count * columns + 2 * gemm.m * FewestStripes(gemm, bands);
+  };
+  return packable > tall && traffic(packable) < traffic(tall) ? packable : tall;
+}
+
+void CutBandsAndStripes(const Gemm& gemm, int64_t tasks, GemmPlan& plan) {
+  // Four cache lines of each row of [k, n], unless that is all of it.
+  constexpr int kRunColumns = 128;
+  const int64_t n = gemm.n;
+  const int64_t most_stripes =
+      CeilDiv(n, gemm.weights.transposed ? kPanelColumns
+                 : n > kRunColumns       ? kRunColumns
+                                         : kRunColumns / 2);
+  // One panel is little to decode again, so its bands may be half as tall.
+  plan.bands =
+      CutInto(std::max(FewestBands(gemm), tasks / most_stripes), gemm.m,
+              n <= kPanelColumns ? kRowMultiple / 2 : kRowMultiple);
   plan.stripes = CutInto(
-      std::max(CeilDiv(n, panels * kPanelColumns),
+      std::max(FewestStripes(gemm, plan.bands),
                std::min(CeilDiv(tasks, plan.bands.count), most_stripes)),
       n, kPanelColumns);
 }
@@ -92,13 +117,13 @@ std::vector<GemmPlan> PlanGroup(std::span<const Gemm> gemms, int threads,
     cost_left += cost;
     left_on_node[gemm.node] += cost;
   }
-  // From 3 to 15 microseconds.
+  // From 3 to 8 microseconds.
   const double least_cost =
-      std::clamp<double>(cost_left / kPartShares, 32 << 10, 128 << 10);
+      std::clamp<double>(cost_left / kPartShares, 32 << 10, 64 << 10);
 
   std::vector<GemmPlan> plans;
   plans.reserve(gemms.size());
-  int64_t tasks = 0, partial_sums = 0;
+  int64_t tasks = 0, bands = 0, partial_sums = 0;
   for (const Gemm& gemm : gemms) {
     const double cost = Cost(gemm);
     const auto tasks_for = [&](double share) -> int64_t {
@@ -106,6 +131,7 @@ std::vector<GemmPlan> PlanGroup(std::span<const Gemm> gemms, int threads,
     };
     GemmPlan& plan = plans.emplace_back();
     plan.first_task = tasks;
+    plan.first_band = bands;
     plan.first_partial = partial_sums;
     plan.part_sums = gemm.m * gemm.weights.matrices() *
                      RoundUp(int64_t{gemm.n}, kPanelColumns);
@@ -115,6 +141,7 @@ std::vector<GemmPlan> PlanGroup(std::span<const Gemm> gemms, int threads,
         gemm, tasks_for(left_on_node[gemm.node] / shares) / plan.parts.count,
         plan);
     tasks += plan.tasks();
+    bands += plan.bands.count;
     if (plan.parts.count > 1) partial_sums += plan.parts.count * plan.part_sums;
     cost_left -= cost;
     left_on_node[gemm.node] -= cost;

@@ -24,7 +24,7 @@ struct GemmPlan {
   int64_t tasks() const { return bands.count * stripes.count * parts.count; }
 
   Cut bands, stripes, parts;
-  int64_t first_task;  // Counted through the group.
+  int64_t first_task, first_band;  // Counted through the group.
   // With several parts, where their sums lie: one part's after another's.
   int64_t first_partial;
   int64_t part_sums;

@@ -44,7 +44,7 @@ class Schedule {
         tasks_(plans_.back().first_task + plans_.back().tasks()),
         threads_(std::min<int64_t>(tasks_, ThreadCount())),
         partials_(PartialSums()),
-        finished_results_(gemms.size()),
+        finished_stripes_(plans_.back().first_band + plans_.back().bands.count),
         finished_parts_(tasks_),
         lines_(topology_.size()) {
     for (Line& line : lines_) line.stretches.reserve(gemms.size());
@@ -68,10 +68,11 @@ class Schedule {
     Queue queue(*this);
     while (const std::optional<Claim> claim = queue.Pop()) {
       const Gemm& gemm = *claim->task.gemm;
-      if (gemm.after >= 0) WaitFor(gemm.after);
+      if (gemm.after >= 0) WaitForRows(plans_[gemm.after], claim->task);
       kernels_.multiply(claim->task, queue, workspace);
       if (!claim->task.partial || FinishPart(*claim)) {
-        finished_results_[claim->gemm].fetch_add(1, std::memory_order_release);
+        StripesOf(plans_[claim->gemm], claim->task.first_row)
+            .fetch_add(1, std::memory_order_release);
       }
     }
   }
@@ -166,12 +167,19 @@ class Schedule {
     return {task, plan.first_task + number, index, part};
   }
 
-  void WaitFor(int gemm) const {
-    const int64_t results =
-        plans_[gemm].bands.count * plans_[gemm].stripes.count;
-    const Counter& finished = finished_results_[gemm];
-    for (Backoff backoff; finished.load(std::memory_order_acquire) < results;) {
-      backoff.Pause();
+  // The finished stripes of the band that holds `row`.
+  Counter& StripesOf(const GemmPlan& plan, int64_t row) {
+    return finished_stripes_[plan.first_band + row / plan.bands.size];
+  }
+
+  void WaitForRows(const GemmPlan& writer, const Task& task) {
+    const Counter* const last =
+        &StripesOf(writer, task.first_row + task.rows - 1);
+    Backoff backoff;
+    for (const Counter* band = &StripesOf(writer, task.first_row); band <= last;
+         ++band) {
+      while (band->load(std::memory_order_acquire) < writer.stripes.count)
+        backoff.Pause();
     }
   }
 
@@ -194,7 +202,7 @@ class Schedule {
   const int64_t tasks_;
   const int threads_;
   float* const partials_;
-  std::vector<Counter> finished_results_;         // For each product.
+  std::vector<Counter> finished_stripes_;         // For each band.
   std::vector<std::atomic<int>> finished_parts_;  // At each first part's task.
   std::vector<Line> lines_;                       // For each node.
   Counter remote_tasks_{};

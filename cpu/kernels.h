@@ -23,9 +23,10 @@ struct Kernels {
   // `task.partial`, and runs the epilogue on them.
   void (*finish_parts)(const Task& task, int parts, int64_t stride);
 
-  // out = the sum of the first `count` of `rows`, in their order.
-  void (*add_rows)(const Rows<const void>& rows, int count, int columns,
-                   void* out);
+  // out = the sum of the first `count` of `rows`, in their order. Fetches the
+  // `coming` rows after those.
+  void (*add_rows)(const Rows<const void>& rows, int count, int coming,
+                   int columns, void* out);
 
   // Functions of one row of `size` values.
   void (*widen)(const void* row, DType dtype, int64_t size, float* out);

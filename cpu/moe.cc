@@ -233,9 +233,12 @@ class Layer {
         const int start = token == first ? 0 : scratch_.token_ends[token - 1];
         const int count = scratch_.token_ends[token] - start;
         if (direct() && count > 0) continue;
+        const int coming = direct() || token + 1 == first + to
+                               ? 0
+                               : scratch_.token_ends[token + 1] - start - count;
         kernels_.add_rows({scratch_.results, shape_.dtype,
                            scratch_.wave_columns, scratch_.token_rows + start},
-                          count, columns, y.At(token, column));
+                          count, coming, columns, y.At(token, column));
       }
     };
     ParallelForRows(Stage::kCombine, last - first, token_bytes, combine);

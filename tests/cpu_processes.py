@@ -11,6 +11,8 @@ from layers import Layer
 # Each gives every thread several tasks; the first is cut along k.
 FEW_ROWS = Layer(tokens=2, hidden=1024, intermediate=512)
 MANY_ROWS = Layer(tokens=300, hidden=512, intermediate=256)
+# Its two products have bands of different heights.
+NARROW = Layer(tokens=200, top_k=1, experts=1, hidden=2048, intermediate=8, matrices="up")
 
 # Loads the extension alone, which takes far less time than importing JAX.
 LOAD_EXTENSION = f"""

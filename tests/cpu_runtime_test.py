@@ -142,15 +142,16 @@ class ThreadCountTest(parameterized.TestCase):
 class PoolTest(parameterized.TestCase):
     def test_same_bits_on_any_number_of_threads(self):
         source = """
-            import hashlib, cpu_runtime_test as test, harness, jax_moe
-            for layer in test.both_orientations({1: test.FEW_ROWS, 2: test.MANY_ROWS}).values():
+            import hashlib, harness, jax_moe, layers
+            from cpu_processes import FEW_ROWS, MANY_ROWS, NARROW
+            for layer in layers.both_orientations({1: FEW_ROWS, 2: MANY_ROWS, 3: NARROW}).values():
                 for kernel, dtype in (harness.CPU[0], harness.F32), (harness.CPU[-1], layer.dtype):
                     with kernel.selected():
                         y = kernel.run(jax_moe.moe, *layer.but(dtype=dtype).inputs())
                     print(hashlib.sha1(y.tobytes()).hexdigest())
         """
         one, many = (output(source, JAX_MOE_NUM_THREADS=threads) for threads in ("1", "13"))
-        self.assertLen(set(one.split()), 8)
+        self.assertLen(set(one.split()), 12)
         self.assertEqual(one, many)
 
     @on(CPU[:1])

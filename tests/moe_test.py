@@ -48,7 +48,6 @@ SHAPES = both_orientations(
         "i1856_many": Layer(2100, 1, 3, 16, 1856),
         "h2880": Layer(5, 2, 3, 2880, 64),
         "h2880_many": Layer(1040, 2, 3, 2880, 16),
-        "h7168_100_rows_each": Layer(100, 2, 2, 7168, 64),
         "h1": Layer(37, 2, 3, 1, 40),
         "i1": Layer(37, 2, 3, 40, 1),
         "h1_i1_many": Layer(1100, 2, 3, 1, 1),

@@ -144,7 +144,7 @@ class Blocking {
  private:
   // A chunk, two blocks and the sums share a 2 MiB L2. A chunk that is only
   // part of k shares it with all of the task's sums and the next chunk's rows.
-  static constexpr int kChunkWords = 3 << 16;
+  static constexpr int kChunkWords = kMaxPackedBytes / 4;
   static constexpr int kPartChunkWords = 1 << 16;
   static constexpr int kBlockBytes = 256 << 10;
   static constexpr int kSmallBlockBytes = 128 << 10;
@@ -155,7 +155,7 @@ class Blocking {
   static constexpr int kManyRows = 128;
   static constexpr int kMinSteps = 2;
   static constexpr int kTransposedMinSteps = 4;
-  static constexpr int kRowsPerStep = 16;
+  static constexpr int kRowsPerStep = 8;
 
   Block BlockAt(int matrix, int column, int k) const {
     return {matrix, column, Min(block_columns_, task_.columns - column), k,

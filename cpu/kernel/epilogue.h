@@ -3,6 +3,7 @@
 #ifndef JAX_MOE_CPU_KERNEL_EPILOGUE_H_
 #define JAX_MOE_CPU_KERNEL_EPILOGUE_H_
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -33,8 +34,22 @@ JAX_MOE_INLINE typename Isa::Floats LoadBias(const Bias& bias, int column,
   });
 }
 
-// `kPlain` promises no scale_before, bias or activation.
-template <typename Isa, typename Out, bool kPlain, typename Columns>
+// The two commonest epilogues skip the steps that they do not need.
+enum class Steps { kScaleAfter, kSwiGlu, kAll };
+
+JAX_MOE_INLINE Steps StepsOf(const Gemm& gemm) {
+  const Epilogue& epilogue = gemm.epilogue;
+  if (epilogue.scale_before || epilogue.bias[0].data) return Steps::kAll;
+  if (!epilogue.activation) return Steps::kScaleAfter;
+  const auto [kind, alpha, limit, up_offset] = *epilogue.activation;
+  return gemm.weights.matrices() == 2 && !epilogue.bias[1].data &&
+                 !epilogue.scale_after && kind == ActivationKind::kSilu &&
+                 alpha == 1 && limit == INFINITY && up_offset == 0
+             ? Steps::kSwiGlu
+             : Steps::kAll;
+}
+
+template <typename Isa, typename Out, Steps kSteps, typename Columns>
 void RunEpilogue(const Task& task, const PanelSums& panel, Columns columns) {
   using Floats = typename Isa::Floats;
   constexpr int kVectors = kPanelColumns / Isa::kLanes;
@@ -48,7 +63,7 @@ void RunEpilogue(const Task& task, const PanelSums& panel, Columns columns) {
       epilogue.activation ? *epilogue.activation : Activation{};
 
   Floats bias[2][kVectors];
-  for (int matrix = 0; !kPlain && matrix < 2; ++matrix) {
+  for (int matrix = 0; kSteps == Steps::kAll && matrix < 2; ++matrix) {
     for (int v = 0; v < kVectors; ++v) {
       const int at = column + v * Isa::kLanes;
       bias[matrix][v] =
@@ -68,7 +83,10 @@ void RunEpilogue(const Task& task, const PanelSums& panel, Columns columns) {
     const auto finish = [&](int v) JAX_MOE_INLINE_LAMBDA {
       const float* sums = all_sums + i * kPanelColumns + v * Isa::kLanes;
       Floats value = Load<Isa>(sums);
-      if constexpr (!kPlain) {
+      if constexpr (kSteps == Steps::kSwiGlu) {
+        return Nonlinearity<Math<Isa>>(ActivationKind::kSilu, 1, value) *
+               Load<Isa>(sums + matrix_stride);
+      } else if constexpr (kSteps == Steps::kAll) {
         value = value * before + bias[0][v];
         if (matrices == 2) {
           const Floats up =
@@ -89,16 +107,17 @@ void RunEpilogue(const Task& task, const PanelSums& panel, Columns columns) {
 
 template <typename Isa>
 void RunEpilogue(const Task& task, const PanelSums& panel) {
-  const Epilogue& epilogue = task.gemm->epilogue;
   const int columns = task.columns - panel.column;
-  WithType(epilogue.out.dtype, [&]<typename Out>(Out) {
+  const Steps steps = StepsOf(*task.gemm);
+  WithType(task.gemm->epilogue.out.dtype, [&]<typename Out>(Out) {
     if (columns < kPanelColumns) {
-      RunEpilogue<Isa, Out, false>(task, panel, columns);
-    } else if (epilogue.activation || epilogue.scale_before ||
-               epilogue.bias[0].data) {
-      RunEpilogue<Isa, Out, false>(task, panel, Plenty{});
+      RunEpilogue<Isa, Out, Steps::kAll>(task, panel, columns);
+    } else if (steps == Steps::kScaleAfter) {
+      RunEpilogue<Isa, Out, Steps::kScaleAfter>(task, panel, Plenty{});
+    } else if (steps == Steps::kSwiGlu) {
+      RunEpilogue<Isa, Out, Steps::kSwiGlu>(task, panel, Plenty{});
     } else {
-      RunEpilogue<Isa, Out, true>(task, panel, Plenty{});
+      RunEpilogue<Isa, Out, Steps::kAll>(task, panel, Plenty{});
     }
   });
 }

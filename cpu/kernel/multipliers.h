@@ -55,6 +55,7 @@ class VectorMultiplier {
 
   static constexpr int kTicks = 1;
   static constexpr int kDecodeTicks = 1;
+  static constexpr int kPrefetchStreams = 2;  // More are slower on Zen 5.
 
   explicit VectorMultiplier(int rows)
       : strip_rows_(EvenStripRows(rows, kStrips, kStripRows)) {}

@@ -32,7 +32,7 @@ class PanelGemm {
 
   void Run(TaskQueue& queue) {
     if constexpr (!kInPlace) {
-      Prefetcher opening(workspace_);
+      Prefetcher opening(workspace_, Multiplier::kPrefetchStreams);
       if (!task_.previewed) blocking_.ListWeights(blocking_.First(), opening);
       opening.Pace(1);
       blocking_.PanelAt(0, 0, 0).DecodeFrom(0, workspace_.panel, opening);
@@ -46,7 +46,7 @@ class PanelGemm {
             blocking_.ChunkDepth(block.k), workspace_.rows);
       }
       next = blocking_.After(block);
-      Prefetcher prefetcher(workspace_);
+      Prefetcher prefetcher(workspace_, Multiplier::kPrefetchStreams);
       if (next.depth > 0) {
         blocking_.ListNextRows(block, prefetcher);
         blocking_.ListWeights(next, prefetcher);

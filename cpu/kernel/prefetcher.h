@@ -23,8 +23,10 @@ class Prefetcher {
  public:
   static constexpr int kRunBytes = 4 * kLineBytes;
 
-  JAX_MOE_INLINE explicit Prefetcher(Workspace& workspace)
-      : next_(workspace.prefetch_runs),
+  // Fetches from `streams` distant places in turn.
+  JAX_MOE_INLINE Prefetcher(Workspace& workspace, int streams)
+      : streams_(streams),
+        next_(workspace.prefetch_runs),
         end_(next_),
         limit_(next_ + Workspace::kPrefetchRuns) {}
 
@@ -38,8 +40,7 @@ class Prefetcher {
                          0;
     const int runs = CeilDiv(bytes + (aligned ? 0 : kLineBytes), kRunBytes);
     if (int64_t{rows} * runs > limit_ - end_) return;
-    // Memory serves several distant streams faster than one.
-    const int streams = Min(kStreams, rows);
+    const int streams = Min(streams_, rows);
     for (int stream = 0, at = 0; stream < streams; ++stream) {
       const int count = rows / streams;
       const char** out = end_ + stream;
@@ -74,9 +75,9 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int kStreams = 8;
   static constexpr int kFractionBits = 8;
 
+  int streams_;
   const char** next_;
   const char** end_;
   const char** limit_;

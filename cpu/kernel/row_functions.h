@@ -20,27 +20,33 @@ namespace jax_moe::cpu {
 template <typename Isa>
 class RowFunctions {
  public:
-  static void AddRows(const Rows<const void>& rows, int count, int columns,
-                      void* out) {
+  static void AddRows(const Rows<const void>& rows, int count, int coming,
+                      int columns, void* out) {
     WithType(rows.dtype, [&]<typename T>(T) {
       const Rows<const void> from = rows;
-      ForEachStep<kStep>(
-          columns, [&](int column, auto left) JAX_MOE_INLINE_LAMBDA {
-            Floats sums[kChains] = {};
-            for (int row = 0; row < count; ++row) {
-              const T* values =
-                  static_cast<const T*>(from.data) + from.Offset(row, column);
-              JAX_MOE_UNROLL
-              for (int v = 0; v < kChains; ++v) {
-                sums[v] += Load<Isa>(values + v * kLanes, left - v * kLanes);
-              }
-            }
-            JAX_MOE_UNROLL
-            for (int v = 0; v < kChains; ++v) {
-              Store<Isa>(static_cast<T*>(out) + column + v * kLanes, sums[v],
-                         left - v * kLanes);
-            }
-          });
+      ForEachStep<kStep>(columns, [&](int column,
+                                      auto left) JAX_MOE_INLINE_LAMBDA {
+        for (int row = count; row < count + coming; ++row) {
+          JAX_MOE_UNROLL
+          for (size_t at = 0; at < kStep * sizeof(T); at += kLineBytes) {
+            PrefetchToL2(from.data, from.Offset(row, column) * sizeof(T) + at);
+          }
+        }
+        Floats sums[kChains] = {};
+        for (int row = 0; row < count; ++row) {
+          const T* values =
+              static_cast<const T*>(from.data) + from.Offset(row, column);
+          JAX_MOE_UNROLL
+          for (int v = 0; v < kChains; ++v) {
+            sums[v] += Load<Isa>(values + v * kLanes, left - v * kLanes);
+          }
+        }
+        JAX_MOE_UNROLL
+        for (int v = 0; v < kChains; v += 2) {
+          StorePair<Isa>(static_cast<T*>(out) + column + v * kLanes, sums[v],
+                         sums[v + 1], left - v * kLanes, false);
+        }
+      });
     });
   }
 

@@ -27,11 +27,11 @@ void MultiplyWith(const Task& task, TaskQueue& queue, Workspace& workspace) {
   });
 }
 
-// Whether tiles should load the weights where they lie.
+// Whether tiles can load the weights where they lie. With nothing to decode,
+// they outrun the streams from two rows on.
 JAX_MOE_INLINE bool ReadsInPlace(const Gemm& gemm) {
-  constexpr int kMaxInPlaceRows = 128;
-  return gemm.weights.transposed && gemm.m <= kMaxInPlaceRows &&
-         gemm.n % kPanelColumns == 0 && gemm.k % (2 * kStepWords) == 0;
+  return gemm.weights.transposed && gemm.m > 1 && gemm.n % kPanelColumns == 0 &&
+         gemm.k % (2 * kStepWords) == 0;
 }
 
 // An Isa with `Tiles` multiplies bfloat16 on them, and one with `DotPairs` in
@@ -42,7 +42,7 @@ void Multiply(const Task& task, TaskQueue& queue, Workspace& workspace) {
     constexpr bool kIsBF16 = std::is_same_v<T, BF16>;
     if constexpr (kIsBF16 && requires { typename Isa::Tiles; }) {
       ReadsInPlace(*task.gemm)
-          ? MultiplyWith<TileMultiplier<Isa, true>>(task, queue, workspace)
+          ? PanelGemm<TileMultiplier<Isa, true>>(task, workspace).Run(queue)
           : MultiplyWith<TileMultiplier<Isa, false>>(task, queue, workspace);
     } else if constexpr (kIsBF16 && requires { &Isa::DotPairs; }) {
       MultiplyWith<VectorMultiplier<Pairs<Isa>>>(task, queue, workspace);

@@ -34,6 +34,7 @@ class TileMultiplier {
 
   static constexpr int kTicks = 4;
   static constexpr int kDecodeTicks = 0;
+  static constexpr int kPrefetchStreams = 16;  // Fewer are slower on Xeons.
 
   explicit TileMultiplier(int rows)
       : strip_rows_(kInPlace ? kStripRows
