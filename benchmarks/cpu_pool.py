@@ -1,4 +1,4 @@
-"""Times the CPU's thread pool: its stages, its sleep, and layers on crowded cores."""
+"""Times the CPU's thread pool: its stages, its sleep, and layers on crowded cores or few threads."""
 
 import argparse
 import concurrent.futures
@@ -21,6 +21,9 @@ from jax_moe import _native
 CORES = len(os.sched_getaffinity(0))
 STAGES = 1000
 DEPTH = 8  # Layers in one call.
+# Threads in each process, and processes. The others are compared with the first.
+SETTINGS = [(CORES, 1), (2 * CORES, 1), (CORES, 2)]
+SETTINGS += [(CORES >> halvings, 1) for halvings in range(1, CORES.bit_length())]
 
 
 def overheads() -> dict[str, str]:
@@ -100,7 +103,7 @@ def main() -> None:
     print(f"\n| {args.layer}, µs | {' | '.join(f'T = {tokens}' for tokens in args.tokens)} |")
     print(f"|---|{'--:|' * len(cells)}")
     alone: list[float] = []
-    for threads, processes in (CORES, 1), (2 * CORES, 1), (CORES, 2):
+    for threads, processes in SETTINGS:
         times = crowded(cells, threads, processes)
         alone = alone or times
         row = [f"{t * 1e6:,.0f} ({t / base:.2f})" for t, base in zip(times, alone, strict=True)]
