@@ -16,7 +16,7 @@ __device__ __forceinline__ void CopyOrZeros(uint32_t target, const void* source,
   if constexpr (kBytes == 16) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %2, 0;"
-        "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p; }" ::"r"(target),
+        "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(target),
         "l"(source), "r"(int{zeros}));
   } else {
     asm volatile(

@@ -33,10 +33,10 @@ __device__ __forceinline__ void ClearRows(const Output& output, int64_t first,
 }
 
 // Called by warp `warp` of the `warps` in the grid that share the work.
-__device__ __forceinline__ void ClearRest(const Gemm& gemm, int warp,
+__device__ __forceinline__ void ClearRest(const Groups& groups,
+                                          const Output& output, int warp,
                                           int warps) {
-  const Groups& groups = gemm.groups;
-  if (gemm.output.scatter) {  // A row for each slot: clear those not held.
+  if (output.scatter) {  // A row for each slot: clear those not held.
     const HeldExperts held(groups.window);
     for (int64_t first = warp; first < groups.rows;
          first += warps * kWarpSize) {
@@ -45,7 +45,7 @@ __device__ __forceinline__ void ClearRest(const Gemm& gemm, int warp,
           kAllLanes, slot < groups.rows && RowOfSlot(groups, held, slot) < 0);
       for (; idle; idle &= idle - 1) {
         const int64_t row = first + (__ffs(idle) - 1) * warps;
-        ClearRows(gemm.output, row, row + 1, Lane(), kWarpSize);
+        ClearRows(output, row, row + 1, Lane(), kWarpSize);
       }
     }
     return;
@@ -61,10 +61,8 @@ __device__ __forceinline__ void ClearRest(const Gemm& gemm, int warp,
   }
   const int64_t rows = groups.rows;
   const int thread = warp * kWarpSize + Lane(), threads = warps * kWarpSize;
-  ClearRows(gemm.output, 0, min(ReduceLanes(begin, Sum()), rows), thread,
-            threads);
-  ClearRows(gemm.output, min(ReduceLanes(end, Sum()), rows), rows, thread,
-            threads);
+  ClearRows(output, 0, min(ReduceLanes(begin, Sum()), rows), thread, threads);
+  ClearRows(output, min(ReduceLanes(end, Sum()), rows), rows, thread, threads);
 }
 
 }  // namespace jax_moe::gpu

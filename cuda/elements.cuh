@@ -40,6 +40,13 @@ __device__ __forceinline__ uint32_t RoundPair(float low, float high) {
   }
 }
 
+// For a pointer whose origin the compiler has lost sight of.
+template <typename T>
+__device__ __forceinline__ T* InGlobal(T* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
 inline constexpr int kPackBytes = 16;
 
 __host__ __device__ __forceinline__ bool IsPackAligned(
@@ -87,6 +94,10 @@ struct alignas(kPackBytes) Pack {
   // any alignment.
   __device__ __forceinline__ void Store(T* target, int count) const {
     if (count >= kSize && IsPackAligned(target)) return Store(target);
+    StoreEach(target, count);
+  }
+
+  __device__ __forceinline__ void StoreEach(T* target, int count) const {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
       if (i < count) target[i] = values[i];

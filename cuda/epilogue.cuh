@@ -171,22 +171,28 @@ __device__ __forceinline__ void ApplyTransform(const Transform& transform,
 template <typename T>
 __device__ __forceinline__ T* OutputRow(const Output& output,
                                         const Placement& place, int row) {
-  return static_cast<T*>(output.data) +
-         (output.scatter ? place.rows.tokens[row] : place.tile.row + row) *
-             output.stride;
+  return InGlobal(static_cast<T*>(output.data) + (output.scatter
+                                                      ? place.rows.tokens[row]
+                                                      : place.tile.row + row) *
+                                                     output.stride);
 }
 
-// Straight from registers: eight lanes write a whole sector.
-template <int kChunks>
-__device__ __forceinline__ void StoreFloats(const Output& output,
-                                            const Placement& place, int blocks,
-                                            const Sums<kChunks>& sums) {
+// Straight from registers, eight lanes to a run of columns: for floats, which
+// then fill a sector, and for tiles of kMaxRows rows too few to be worth
+// staging.
+template <typename T, int kMaxRows, int kChunks>
+__device__ __forceinline__ void StoreDirectly(const Output& output,
+                                              const Placement& place,
+                                              int blocks,
+                                              const Sums<kChunks>& sums) {
   sums.ForChunks(place.tile.rows, [&](int chunk) {
+    if (chunk * kChunkRows >= kMaxRows) return;
 #pragma unroll
     for (int i : {0, 1, 4, 5}) {
+      if (i >= 4 && kMaxRows <= 8) break;
       const int row = chunk * kChunkRows + FragmentLayout::Row(i);
       if (row >= place.tile.rows) continue;
-      float* target = OutputRow<float>(output, place, row);
+      T* target = OutputRow<T>(output, place, row);
 #pragma unroll
       for (int block = 0; block < 2; ++block) {
 #pragma unroll
@@ -225,12 +231,22 @@ __device__ __forceinline__ void CopyStaged(const Output& output,
                                            const std::byte* staging) {
   const int thread = threadIdx.x % kGroupThreads, pack = thread % 8;
   const int column = first_column + pack * Pack<T>::kSize;
-#pragma unroll 2
-  for (int row = first_row + thread / 8; row < place.tile.rows;
-       row += kGroupThreads / 8) {
-    Pack<T>::Load(staging + Swizzled(row, pack))
-        .Store(OutputRow<T>(output, place, row) + column,
-               output.columns - column);
+  const int count = output.columns - column;
+  const auto copy = [&](auto store) {
+#pragma unroll 4
+    for (int row = first_row + thread / 8; row < place.tile.rows;
+         row += kGroupThreads / 8) {
+      store(Pack<T>::Load(staging + Swizzled(row, pack)),
+            OutputRow<T>(output, place, row) + column);
+    }
+  };
+  if (count >= Pack<T>::kSize &&
+      IsPackAligned(output.data, output.stride * sizeof(T))) {
+    copy([](const Pack<T>& values, T* target) { values.Store(target); });
+  } else if (count > 0) {
+    copy([&](const Pack<T>& values, T* target) {
+      values.StoreEach(target, count);
+    });
   }
 }
 

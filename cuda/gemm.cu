@@ -10,6 +10,14 @@
 #include "cuda/mma/plan.h"
 
 namespace jax_moe::gpu {
+namespace {
+
+bool RunsOnTma(const Device& device, const Gemm& gemm) {
+  return ChooseKernel(device).kernel == kWgmma && hopper::Supports(gemm) &&
+         !mma::IsSkinny(device, gemm);
+}
+
+}  // namespace
 
 int RowsPerGroup(const Groups& groups) {
   return groups.sizes ? CeilDiv(int64_t{groups.rows}, groups.count) : 1;
@@ -40,6 +48,12 @@ int64_t UsefulBlocks(const Gemm& gemm, const Tiling& tiling) {
   return std::max<int64_t>(MaxTiles(gemm, tiling), cleared / kClearedPerBlock);
 }
 
+bool CanLeaveParts(const Device& device, const Gemm& gemm,
+                   const Matrices& weights) {
+  return RunsOnTma(device, gemm) && gemm.transform.gated &&
+         hopper::CanMap(weights);
+}
+
 void RunGemm(Chain& chain, const Gemm& request) {
   Gemm gemm = request;
   // An identity is no activation, unless it is what puts the weights first.
@@ -54,10 +68,18 @@ void RunGemm(Chain& chain, const Gemm& request) {
     gemm.transposed = true;
     for (Matrices& matrices : gemm.weights) matrices.row_stride = gemm.depth;
   }
-  if (ChooseKernel(chain.device()).kernel == kWgmma && hopper::Supports(gemm) &&
-      !mma::IsThin(chain.device(), gemm))
-    return hopper::Run(chain, gemm);
+  if (RunsOnTma(chain.device(), gemm)) return hopper::Run(chain, gemm);
   mma::Run(chain, gemm);
+}
+
+void RunGemms(Chain& chain, Gemm first, const Gemm& second) {
+  if (mma::IsShallowSequel(chain.device(), second)) {
+    first.sequel = {second.weights[0], second.transposed,
+                    second.transform.weights, second.output};
+    return RunGemm(chain, first);
+  }
+  RunGemm(chain, first);
+  RunGemm(chain, second);
 }
 
 }  // namespace jax_moe::gpu

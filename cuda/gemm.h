@@ -10,10 +10,12 @@
 #include <cstdint>
 
 #include "common/problem.h"
+#include "cutlass/fast_math.h"
 
 namespace jax_moe::gpu {
 
 class Chain;
+struct Device;
 
 // Which rows meet which matrix. A slot is one of a token's `top_k` choices.
 struct Groups {
@@ -26,7 +28,7 @@ struct Groups {
   const int32_t* ids;
   const int32_t* row_slot;  // Null when rows are not slots, or not sorted.
   const int32_t* slot_row;  // Its inverse; -1 for a slot that no expert holds.
-  int top_k;
+  cutlass::FastDivmod top_k;
 };
 
 struct RowSource {
@@ -56,6 +58,17 @@ struct Output {
   bool clear_rest;  // The rows that no group writes become zero.
 };
 
+// A second product, of a GEMM's results, that each tile takes as soon as it has
+// them.
+struct Sequel {
+  Matrices weights;
+  bool transposed;
+  const float* factors;  // As `Transform::weights`, which is then null.
+  // No data for no sequel. Where a row's results span several tiles, each block
+  // of kBlockColumns gives a float32 part of the sums: [rows, blocks, stride].
+  Output output;
+};
+
 struct Gemm {
   DType dtype;
   bool transposed;
@@ -66,6 +79,7 @@ struct Gemm {
   Matrices weights[2];
   Transform transform;
   Output output;
+  Sequel sequel;
   // The previous kernel wrote `groups`. Otherwise weights are fetched while it
   // runs, and only the rows wait for it.
   bool await_groups;
@@ -85,7 +99,7 @@ struct Tiling {
   int rows;  // The most in a tile; a multiple of 16.
   int pass_columns;
   int columns;
-  int column_tiles;
+  cutlass::FastDivmod column_tiles;
   uint32_t inverse_chunks;  // 2^31 / (rows / 16), rounded up.
 };
 
@@ -108,7 +122,15 @@ int MaxTiles(const Gemm& gemm, const Tiling& tiling);
 // As many blocks as could find work, counting rows to clear.
 int64_t UsefulBlocks(const Gemm& gemm, const Tiling& tiling);
 
+// Whether a GEMM of one-row groups may leave parts of a sequel with these
+// weights.
+bool CanLeaveParts(const Device& device, const Gemm& gemm,
+                   const Matrices& weights);
+
 void RunGemm(Chain& chain, const Gemm& gemm);
+
+// The rows of `second` are the results of `first`.
+void RunGemms(Chain& chain, Gemm first, const Gemm& second);
 
 }  // namespace jax_moe::gpu
 

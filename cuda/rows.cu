@@ -19,7 +19,10 @@ namespace jax_moe::gpu {
 namespace {
 
 constexpr int kMaxTeam = 512, kMinThreads = 128;
-constexpr int kHeldPacks = 8;      // In a thread's registers: 32 of its 64.
+constexpr int kHeldPacks = 8;  // In a thread's registers: 32 of its 64.
+constexpr int kFewPacks =
+    2;  // Those of short rows leave room for twice the threads.
+constexpr int kLinePacks = 8;      // In a cache line.
 constexpr int kMinSegment = 4096;  // Values, where a row has several.
 constexpr int kMaxCluster = 8;
 
@@ -33,7 +36,7 @@ struct Split {
 
 // A thread's part of a row: whole packs from its segment and, in the first
 // segment, of the few values before the row's first pack and after its last.
-template <typename T>
+template <typename T, int kHeld = kHeldPacks>
 class Share {
  public:
   static constexpr int kSize = Pack<T>::kSize;
@@ -54,12 +57,12 @@ class Share {
     packs = min(whole - before, split.segment_packs) - member;
   }
 
-  // Gives `function` the number and the index of each of the kHeldPacks packs
+  // Gives `function` the number and the index of each of the kHeld packs
   // from `from` on. Unrolled, for it to index registers.
   template <typename Function>
   __device__ __forceinline__ void ForPacks(int from, Function function) const {
 #pragma unroll
-    for (int i = 0; i < kHeldPacks; ++i) {
+    for (int i = 0; i < kHeld; ++i) {
       if (from + i * team < packs)
         function(i, first + int64_t{from + i * team} * kSize);
     }
@@ -146,13 +149,16 @@ __device__ __forceinline__ SoftmaxNorm MergeSegments(int segments,
   return MergeLanes(total);
 }
 
-template <typename T>
-__global__ void __launch_bounds__(kMaxTeam, 2)
+template <typename T, int kHeld>
+__global__ void __launch_bounds__(kMaxTeam, kHeld == kFewPacks ? 4 : 2)
     SoftmaxKernel(Split split, Pass pass, const T* x, SoftmaxNorm* norms,
                   T* y) {
+  if (kHeld == kFewPacks)
+    split.segments = 1,
+    pass = Pass::kOnly;  // Known, so the rest takes no registers.
   AdmitSuccessor();
-  const Share<T> share(split);
-  Pack<T> packs[kHeldPacks];
+  const Share<T, kHeld> share(split);
+  Pack<T> packs[kHeld];
   share.ForPacks(0,
                  [&](int i, int64_t at) { packs[i] = Pack<T>::Load(x + at); });
   SoftmaxNorm norm;
@@ -213,19 +219,18 @@ int64_t PacksOf(int64_t length) {
   return CeilDiv(length, Pack<T>::kSize);
 }
 
-// The smallest team that holds a segment, unless that leaves the card idle.
+// The smallest team from `least_team` up that holds a segment, unless that
+// leaves the card idle.
 Split SplitOf(const Device& device, int64_t rows, int64_t length, int64_t packs,
-              int64_t segments) {
+              int64_t segments, int64_t least_team) {
   const int64_t segment_packs = CeilDiv(packs, segments);
   const int64_t to_fill_card = std::min(
       segment_packs, CeilDiv(int64_t{device.sms} * kMaxTeam, rows * segments));
   const int64_t team =
-      std::max({CeilDiv(segment_packs, kHeldPacks),
-                std::min<int64_t>(CeilDiv(segment_packs, 4), 8), to_fill_card});
+      std::max({CeilDiv(segment_packs, kHeldPacks), least_team, to_fill_card});
   return {rows, length,
-          segments > 1 ? kMaxTeam
-                       : static_cast<int>(std::bit_ceil<uint64_t>(
-                             std::min<int64_t>(team, kMaxTeam))),
+          static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(
+              team, segments > 1 ? kMinThreads : 1, kMaxTeam))),
           CheckedCount(segments), CheckedCount(segment_packs)};
 }
 
@@ -246,14 +251,15 @@ void SumRows(Chain& chain, const RowProblem& problem, float* partial) {
       batches > 2
           ? std::min(batches, CeilDiv(int64_t{16} * chain.device().sms, rows))
           : 1;
-  const Split split = SplitOf(chain.device(), rows, length, packs, segments);
+  const Split split = SplitOf(chain.device(), rows, length, packs, segments,
+                              std::min<int64_t>(packs / 4, kLinePacks));
   float* sums = static_cast<float*>(y);
   chain.Launch<SumKernel<T>>(
       GridOf(split), split, reduction == Reduction::kSumOfSquares,
       static_cast<const T*>(x), segments > 1 ? partial : sums);
   if (segments == 1) return;
-  const Split rest =
-      SplitOf(chain.device(), rows, segments, PacksOf<float>(segments), 1);
+  const Split rest = SplitOf(chain.device(), rows, segments,
+                             PacksOf<float>(segments), 1, kLinePacks);
   chain.Launch<SumKernel<float>>(GridOf(rest), rest, false, partial, sums);
 }
 
@@ -261,19 +267,26 @@ template <typename T>
 void Softmax(Chain& chain, const RowProblem& problem, SoftmaxNorm* norms) {
   const int64_t packs = PacksOf<T>(problem.length);
   int64_t segments = CeilDiv(packs, kHeldPacks * kMaxTeam);
-  const bool clustered =
-      segments <= kMaxCluster && chain.IsForHopper<SoftmaxKernel<T>>();
+  const bool clustered = segments <= kMaxCluster &&
+                         chain.IsForHopper<SoftmaxKernel<T, kHeldPacks>>();
   while (clustered && 2 * segments <= kMaxCluster &&
          2 * segments * problem.rows <= chain.device().sms &&
          problem.length >= 4 * segments * kMinSegment)
     segments *= 2;
-  const Split split =
-      SplitOf(chain.device(), problem.rows, problem.length, packs, segments);
+  // Stores are several times slower when a team covers less than half a line.
+  const bool is_short = packs > kFewPacks && packs <= 4 * kLinePacks;
+  const Split split = SplitOf(
+      chain.device(), problem.rows, problem.length, packs, segments,
+      is_short ? std::max<int64_t>(CeilDiv(packs, kFewPacks), kLinePacks / 2)
+               : 1);
   Grid grid = GridOf(split);
   const auto launch = [&](Pass pass) {
-    chain.Launch<SoftmaxKernel<T>>(grid, split, pass,
-                                   static_cast<const T*>(problem.x), norms,
-                                   static_cast<T*>(problem.y));
+    const T* x = static_cast<const T*>(problem.x);
+    T* y = static_cast<T*>(problem.y);
+    if (segments == 1 && split.team > 1 && packs <= kFewPacks * split.team)
+      return chain.Launch<SoftmaxKernel<T, kFewPacks>>(grid, split, pass, x,
+                                                       norms, y);
+    chain.Launch<SoftmaxKernel<T, kHeldPacks>>(grid, split, pass, x, norms, y);
   };
   if (segments == 1 || clustered) {
     grid.cluster = segments;

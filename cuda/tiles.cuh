@@ -47,17 +47,18 @@ __device__ __forceinline__ int RowOfSlot(const Groups& groups,
 // Cuts `rows` rows into tiles of even height and returns tile `index` of them.
 // Tiles that run together form a near-square panel, so they share both weights
 // and rows in L2.
-__device__ __forceinline__ Tile TileOfGroup(const Tiling& tiling, unsigned rows,
-                                            unsigned index) {
+__device__ __forceinline__ Tile TileOfGroup(const Tiling& tiling,
+                                            unsigned column_tiles,
+                                            unsigned rows, unsigned index) {
   constexpr unsigned kPanelRowTiles = 12;
   if (rows <= tiling.rows)
     return {0, 0, static_cast<int>(rows),
             static_cast<int>(index * tiling.columns)};
   const unsigned row_tiles = tiling.RowTiles(rows);
   const unsigned panel =
-      index / (kPanelRowTiles * tiling.column_tiles) * kPanelRowTiles;
+      index / (kPanelRowTiles * column_tiles) * kPanelRowTiles;
   const unsigned height = min(kPanelRowTiles, row_tiles - panel);
-  index -= panel * tiling.column_tiles;
+  index -= panel * column_tiles;
   const unsigned row_tile = panel + index % height;
   const unsigned chunks = CeilDiv(rows, kChunkRows);
   const unsigned each = chunks / row_tiles, taller = chunks % row_tiles;
@@ -72,13 +73,18 @@ __device__ __forceinline__ Tile TileOfGroup(const Tiling& tiling, unsigned rows,
 // to 256 at a time, and keeps its place between calls.
 class TileCursor {
  public:
+  // A group, and the rows and row tiles before it.
+  struct Place {
+    unsigned group, row, row_tile;
+  };
+
   __device__ __forceinline__ TileCursor(const Groups& groups,
-                                        const Tiling& tiling)
-      : groups_(groups), tiling_(tiling), held_(groups.window) {}
+                                        const Tiling& tiling, Place start = {})
+      : place(start), groups_(groups), tiling_(tiling), held_(groups.window) {}
 
   // False past the last tile. `index` never falls from one call to the next.
   __device__ __forceinline__ bool Find(unsigned index, Tile& tile) {
-    const unsigned row_tile = index / tiling_.column_tiles;
+    const unsigned row_tile = tiling_.column_tiles.div(index);
     if (!groups_.sizes) {
       if (row_tile >= groups_.rows) return false;
       expert_ = held_.Find(groups_.ids[row_tile]);
@@ -93,20 +99,23 @@ class TileCursor {
 
   // Fills in the rows of the tile just found, as far as `gemm` needs them.
   __device__ __forceinline__ void ListRows(const Gemm& gemm, const Tile& tile,
-                                           const TileRows& rows, int thread,
-                                           int threads) const {
+                                           const TileRows& rows) const {
     const Transform& transform = gemm.transform;
-    if (!gemm.rows.gather && !gemm.output.scatter && !transform.weights) return;
+    const float* factors =
+        transform.weights ? transform.weights : gemm.sequel.factors;
+    if (!gemm.rows.gather && !gemm.output.scatter && !factors) return;
 #pragma unroll 2
-    for (int i = thread; i < tile.rows; i += threads) {
+    for (int i = Lane(); i < tile.rows; i += kWarpSize) {
       const unsigned slot =
           groups_.sizes ? groups_.row_slot[tile.row + i] : tile.row;
-      rows.tokens[i] = slot / groups_.top_k;
-      if (transform.weights)
+      rows.tokens[i] = groups_.top_k.div(slot);
+      if (factors)
         rows.factors[i] =
-            WeightOf(transform.weights, transform.weights_by, slot, expert_);
+            WeightOf(factors, transform.weights_by, slot, expert_);
     }
   }
+
+  Place place;
 
  private:
   // Each lane takes a run of kRun groups. Sums of rows stop at the last row.
@@ -117,8 +126,8 @@ class TileCursor {
     const auto add_rows = [last](unsigned a, unsigned b) {
       return min(a + b, last);
     };
-    for (; group_ < groups_.count; group_ += kRun * kWarpSize) {
-      const unsigned first = group_ + Lane() * kRun;
+    for (; place.group < groups_.count; place.group += kRun * kWarpSize) {
+      const unsigned first = place.group + Lane() * kRun;
       unsigned sizes[kRun], rows = 0;
 #pragma unroll
       for (int i = 0; i < kRun; ++i)
@@ -126,9 +135,9 @@ class TileCursor {
             first + i < groups_.count ? max(groups_.sizes[first + i], 0) : 0;
 #pragma unroll
       for (int i = 0; i < kRun; ++i) rows = add_rows(rows, sizes[i]);
-      const unsigned end = add_rows(row_, ScanLanes(rows, add_rows));
+      const unsigned end = add_rows(place.row, ScanLanes(rows, add_rows));
       const unsigned previous = __shfl_up_sync(kAllLanes, end, 1),
-                     begin = Lane() ? previous : row_;
+                     begin = Lane() ? previous : place.row;
       const auto tiles_of = [&](int i) {
         return held_.Find(first + i) >= 0 ? tiling_.RowTiles(sizes[i]) : 0;
       };
@@ -138,11 +147,11 @@ class TileCursor {
         sizes[i] = min(sizes[i], last - row);
         tiles += tiles_of(i);
       }
-      const unsigned tiles_end = row_tile_ + ScanLanes(tiles, Sum());
+      const unsigned tiles_end = place.row_tile + ScanLanes(tiles, Sum());
       const unsigned past = __ballot_sync(kAllLanes, row_tile < tiles_end);
       if (!past) {
-        row_ = FromLane(kWarpSize - 1, end),
-        row_tile_ = FromLane(kWarpSize - 1, tiles_end);
+        place.row = FromLane(kWarpSize - 1, end),
+        place.row_tile = FromLane(kWarpSize - 1, tiles_end);
         continue;
       }
       // The last group of the run that starts at or before the tile.
@@ -156,7 +165,7 @@ class TileCursor {
       }
       const int owner = __ffs(past) - 1;
       tile =
-          TileOfGroup(tiling_, FromLane(owner, size),
+          TileOfGroup(tiling_, tiling_.column_tiles, FromLane(owner, size),
                       index - FromLane(owner, before) * tiling_.column_tiles);
       tile.row += FromLane(owner, row);
       expert_ = held_.Find(FromLane(owner, group));
@@ -169,10 +178,6 @@ class TileCursor {
   const Groups& groups_;
   const Tiling& tiling_;
   const HeldExperts held_;
-  unsigned group_ =
-      0;  // The walk's place, and the rows and row tiles before it.
-  unsigned row_ = 0;
-  unsigned row_tile_ = 0;
   int expert_ = 0;
 };
 

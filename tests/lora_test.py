@@ -12,21 +12,28 @@ from harness import BEST, BF16, EVERY, F16, F32, NATIVE, assert_rows_close, cust
 CORE_PATHS = {
     "bf16_few": (19, 4, 256, 16, 136, BF16),
     "bf16_many": (2600, 4, 128, 16, 72, BF16),
+    "bf16_rank24_many": (1100, 40, 72, 24, 1096, BF16),
     "f16_unaligned_few": (19, 4, 128, 3, 43, F16),
     "f32_unaligned_many": (2600, 4, 64, 2, 160, F32),
 }
-SHAPES = {
-    f"rank{rank}": (40, 3, 256, rank, 192, BF16) for rank in (1, 2, 4, 7, 8, 12, 33, 64, 130, 256)
-} | {
-    "one_token": (1, 1, 4096, 8, 4096, BF16),
-    "wide": (24, 5, 4096, 8, 4096, BF16),
-    "rank1_many": (2200, 3, 512, 1, 512, BF16),
-    "rank4_many": (2200, 40, 256, 4, 320, F16),
-    "rank128_many": (2200, 3, 128, 128, 256, BF16),
-    "3000_adapters_few": (100, 3000, 32, 4, 24, BF16),
-    "3000_adapters_many": (4000, 3000, 32, 4, 24, BF16),
-    "rank0": (5, 3, 32, 0, 24, BF16),
-}
+SHAPES = (
+    {f"rank{rank}": (40, 3, 256, rank, 192, BF16) for rank in (1, 2, 4, 7, 8, 12, 33, 64, 130, 256)}
+    | {
+        "one_token": (1, 1, 4096, 8, 4096, BF16),
+        "wide": (24, 5, 4096, 8, 4096, BF16),
+        "rank1_many": (2200, 3, 512, 1, 512, BF16),
+        "rank4_many": (2200, 40, 256, 4, 320, F16),
+        "rank128_many": (2200, 3, 128, 128, 256, BF16),
+        "rank40_deep_many": (1100, 3, 4096, 40, 64, BF16),
+        "3000_adapters_few": (100, 3000, 32, 4, 24, BF16),
+        "3000_adapters_many": (4000, 3000, 32, 4, 24, BF16),
+        "rank0": (5, 3, 32, 0, 24, BF16),
+    }
+    | {
+        f"rank{rank}_own_adapters": (150, 140, 136, rank, 2120, F16)
+        for rank in (1, 3, 8, 12, 17, 32)
+    }
+)
 
 
 def draw(tokens, adapters, hidden, rank, width, dtype):

@@ -23,6 +23,10 @@ CORE_PATHS = both_orientations(
             "unaligned": ODD,
         }
     )
+    | {
+        "one_token_deep": Layer(1, 3, 8, 2120, 72, biases="gate up down"),
+        "one_expert_deep": Layer(11, 1, 1, 2120, 72),
+    }
 )
 
 # Tokens, top k, experts, hidden, intermediate.
@@ -30,6 +34,8 @@ SHAPES = both_orientations(
     {
         "one_token": Layer(1, 8, 16, 512, 256),
         "one_token_one_expert": Layer(1, 1, 1, 1024, 512),
+        "one_token_many_parts": Layer(1, 10, 12, 136, 840, dtype=F16, matrices="gate_up"),
+        "one_token_weight_on_input": Layer(1, 2, 4, 72, 72, weight_on_input=True, biases="down"),
         "one_row_each": Layer(4, 8, 96, 128, 128),
         "12_rows_each": Layer(24, 4, 8, 256, 384),
         "30_rows_each": Layer(60, 4, 8, 384, 128),
@@ -48,6 +54,10 @@ SHAPES = both_orientations(
         "i1856_many": Layer(2100, 1, 3, 16, 1856),
         "h2880": Layer(5, 2, 3, 2880, 64),
         "h2880_many": Layer(1040, 2, 3, 2880, 16),
+        "top1_i1": Layer(90, 1, 5, 72, 1),
+        "top1_i5_weight_on_input": Layer(1100, 1, 5, 600, 5, weight_on_input=True, biases="up"),
+        "top1_i16": Layer(1100, 1, 5, 72, 16, matrices="gate_up", biases="gate up"),
+        "top1_i27": Layer(90, 1, 80, 600, 27, dtype=F16),
         "h1": Layer(37, 2, 3, 1, 40),
         "i1": Layer(37, 2, 3, 40, 1),
         "h1_i1_many": Layer(1100, 2, 3, 1, 1),
@@ -112,6 +122,12 @@ def random_layer(seed):
     )
 
 
+RANDOM = {f"seed{seed}": random_layer(seed) for seed in range(24)} | {
+    f"one_token_seed{seed}": random_layer(seed).but(tokens=1, hidden=264, intermediate=8 * seed)
+    for seed in range(24, 32)
+}
+
+
 class MoeTest(parameterized.TestCase):
     @on(EVERY, CORE_PATHS)
     def test_core_path(self, kernel, layer):
@@ -125,7 +141,7 @@ class MoeTest(parameterized.TestCase):
     def test_option(self, kernel, layer):
         layer.check(kernel)
 
-    @on(EVERY, {f"seed{seed}": random_layer(seed) for seed in range(24)})
+    @on(EVERY, RANDOM)
     def test_random(self, kernel, layer):
         rng = np.random.default_rng(layer.seed)
         inputs, offset = layer.inputs(), int(rng.integers(-1, 4))

@@ -13,12 +13,14 @@ from harness import BEST, BF16, F16, F32, PLAIN_JAX, normal, on
 ROUTERS = [*BEST, PLAIN_JAX]
 SCORES = {score: score for score in ("softmax", "sigmoid", "sqrt_softplus")}
 GROUPED = {"num_groups": 8, "top_groups": 4}
+MANY = 4001  # Tokens enough that several share a warp on a GPU.
 
 # Tokens, experts, top k, dtype, whether there is a bias, and options.
 CORE_PATHS = {
     "mixtral": (1, 8, 2, BF16, False, {}),
     "qwen3": (300, 128, 8, F16, False, {}),
     "deepseek_v3": (70, 256, 8, F32, True, {"score": "sigmoid", "scale": 2.5, **GROUPED}),
+    "many_tokens": (MANY, 48, 9, F32, True, {"num_groups": 4, "top_groups": 2}),
     "2000_experts": (9, 2000, 40, F32, False, {"renormalize": False}),
 }
 CASES = {
@@ -78,21 +80,25 @@ class RouteTest(parameterized.TestCase):
     def test_option(self, kernel, case):
         self.check_case(kernel, *case)
 
+    @on(BEST, {name: case for name, case in CASES.items() if case[1] <= 300})
+    def test_option_on_many_tokens(self, kernel, case):
+        self.check_case(kernel, MANY, *case[1:])
+
     @on(ROUTERS, {"plain": {}, "grouped": {"bias": np.zeros(64, F32), **GROUPED}})
     def test_rows_that_are_not_finite(self, kernel, options):
-        clean = normal(np.random.default_rng(0), (12, 64), F32)
+        clean = normal(np.random.default_rng(0), (MANY, 64), F32)
         logits = clean.copy()
         logits[1], logits[3], logits[5, 9], logits[7], logits[9, 40] = (
             *(np.nan, -np.inf),
             *(np.inf, np.inf, np.nan),
         )
         ids, weights = run(kernel, logits, 6, **options)
-        for row in ids.tolist():
+        for row in ids[:12].tolist():
             self.assertLen(set(row) & set(range(64)), 6)
         self.assertTrue(np.isnan(weights[1]).all())
         expected_ids, expected_weights, _ = oracle.route(clean, 6, **options)
-        np.testing.assert_array_equal(ids[::2], expected_ids[::2])
-        np.testing.assert_allclose(weights[::2], expected_weights[::2], rtol=1e-5)
+        np.testing.assert_array_equal(ids[:12:2], expected_ids[:12:2])
+        np.testing.assert_allclose(weights[:12:2], expected_weights[:12:2], rtol=1e-5)
 
     @on(ROUTERS, SCORES)
     def test_scores_that_underflow_or_saturate(self, kernel, score):

@@ -3,14 +3,13 @@
 #ifndef JAX_MOE_CUDA_HOPPER_CONSUMER_CUH_
 #define JAX_MOE_CUDA_HOPPER_CONSUMER_CUH_
 
-#include <cooperative_groups.h>
-
 #include <cstddef>
 #include <cstdint>
 
 #include "cuda/epilogue.cuh"
 #include "cuda/hopper/pipeline.cuh"
 #include "cuda/hopper/wgmma.cuh"
+#include "cute/arch/cluster_sm90.hpp"
 #include "cute/arch/copy_sm90.hpp"
 #include "cute/arch/copy_sm90_tma.hpp"
 
@@ -39,32 +38,27 @@ class Consumer {
       if (pipe_.TakeTurns()) {
         const uint32_t pass = passes++;
         if (pass % 2 != index_)
-          return pipe_.stage.Skip(pipe_.Steps(), plan_.layout.stages);
+          return pipe_.stage.Skip(pipe_.Steps().size(), plan_.layout.stages);
         if (pass > 0) pipe_.control.turn[index_].wait((pass - 1) / 2 % 2);
       }
       if (Column(tile, 0) >= gemm.output.columns) return SkipPass();
       Sums<kChunks> sums;
       Multiply<1>(FromLane(0, CeilDiv(tile.rows, kChunkRows)), sums);
-      const bool split = Size::kConsumers == 1 && plan_.splits > 1;
-      if (split) GatherSplits(tile.rows, sums);
-      if (!split || pipe_.Split() == 0) {
-        const int warp_column =
-            threadIdx.x % kGroupThreads / kWarpSize * kWarpColumns;
-        const Placement place = {
-            tile,
-            pipe_.Rows(),
-            {Column(tile, 0) + warp_column, Column(tile, 1) + warp_column}};
-        ApplyTransform<FragmentLayout>(gemm.transform, gemm.output.columns,
-                                       place, sums);
-        Store(place, sums);
-      }
-      if (split) cute::cluster_wait();  // Shared memory outlives its readers.
+      if (pipe_.IsSplit() && !ExchangeSums(tile.rows, sums)) return;
+      const Placement place = {
+          tile,
+          pipe_.Rows(),
+          {Column(tile, 0) + WarpColumn(), Column(tile, 1) + WarpColumn()}};
+      ApplyTransform<FragmentLayout>(gemm.transform, gemm.output.columns, place,
+                                     sums);
+      pipe_.TakesSequel() ? MultiplySequel(tile, sums) : Store(place, sums);
     });
     cute::tma_store_wait<0>();
   }
 
  private:
   static constexpr int kChunks = Size::kMaxRows / kChunkRows;
+  static constexpr int kFewRows = 8;  // Too few to be worth staging.
 
   __device__ __forceinline__ int Column(const Tile& tile, int block) const {
     return pipe_.BlockColumn(tile, FirstBlock() + block);
@@ -72,6 +66,15 @@ class Consumer {
 
   __device__ __forceinline__ int FirstBlock() const {
     return pipe_.TakeTurns() ? 0 : 2 * index_;
+  }
+
+  __device__ __forceinline__ static int WarpColumn() {
+    return threadIdx.x % kGroupThreads / kWarpSize * kWarpColumns;
+  }
+
+  __device__ __forceinline__ std::byte* Staging() const {
+    return pipe_.shared + plan_.layout.staging_offset +
+           index_ * plan_.tiling.rows * kLineBytes;
   }
 
   __device__ __forceinline__ void SyncWarps() const {
@@ -87,7 +90,7 @@ class Consumer {
   }
 
   __device__ __forceinline__ void SkipPass() {
-    for (int steps = pipe_.Steps(); steps > 0; --steps) {
+    for (int steps = pipe_.Steps().size(); steps > 0; --steps) {
       AwaitStage();
       __syncwarp();
       Release(pipe_.stage.index);
@@ -101,7 +104,7 @@ class Consumer {
     if constexpr (kUsed < kChunks) {
       if (chunks > kUsed) return Multiply<kUsed + 1>(chunks, sums);
     }
-    const int steps = pipe_.Steps();
+    const int steps = pipe_.Steps().size();
     int previous = -1, step = 0;
 #pragma unroll 1
     do {
@@ -123,39 +126,81 @@ class Consumer {
     Release(previous);
   }
 
-  // The cluster's first block adds the others' sums to its own, in rank order.
-  // A cluster has one tile, so the stages are free to hold them. The producers
-  // have exited or soon will, which counts as arriving at the cluster barrier.
-  __device__ __forceinline__ void GatherSplits(int rows, Sums<kChunks>& sums) {
-    float4* mine =
-        reinterpret_cast<float4*>(pipe_.shared) + threadIdx.x % kGroupThreads;
-    const auto quads = [&](auto function) {
-      sums.ForChunks(rows, [&](int chunk) {
+  // The blocks of a cluster send their sums to those that go on, which add them
+  // in rank order and return true. The cluster has one tile, of one chunk.
+  __device__ __forceinline__ bool ExchangeSums(int rows, Sums<kChunks>& sums) {
+    constexpr int kPairQuads = kRowPairBytes / sizeof(float4);
+    const int pairs = CeilDiv(rows, 2),
+              receivers = pipe_.TakesSequel() ? plan_.splits : 1;
+    Barrier& full = pipe_.control.sums_full;
+    float4* const quads =
+        reinterpret_cast<float4*>(pipe_.shared + plan_.layout.sums_offset) +
+        threadIdx.x % kGroupThreads / 4;
+    const auto for_quads = [&](int sender, auto function) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-          function((4 * chunk + i) * kGroupThreads,
-                   &sums.block[i / 2][chunk].at[i % 2 * 4]);
-      });
-    };
-    if (pipe_.Split() > 0) {
-      SyncWarps();
-      quads([&](int at, const float* sum) {
-        mine[at] = {sum[0], sum[1], sum[2], sum[3]};
-      });
-    }
-    cute::cluster_sync();
-    if (pipe_.Split() == 0) {
-      for (int rank = 1; rank < plan_.splits; ++rank) {
-        const float4* theirs =
-            cooperative_groups::cluster_group::map_shared_rank(mine, rank);
-        quads([&](int at, float* sum) {
-          const float4 part = theirs[at];
-          sum[0] += part.x, sum[1] += part.y, sum[2] += part.z,
-              sum[3] += part.w;
-        });
+      for (int i = 0; i < 4; ++i) {
+        const int pair = FragmentLayout::Row(i % 2 * 4) / 2;
+        if (pair < pairs)
+          function(quads[(sender * pairs + pair) * kPairQuads +
+                         i / 2 * kPairQuads / 2],
+                   &sums.block[i / 2][0].at[i % 2 * 4]);
       }
+    };
+#pragma unroll 1
+    for (int rank = 0; rank < receivers; ++rank) {
+      for_quads(pipe_.Split(), [&](float4& quad, const float* sum) {
+        asm volatile(
+            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+            "[%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+                cute::set_block_rank(SharedAddress(&quad), rank)),
+            "r"(cute::set_block_rank(SharedAddress(&full), rank)), "f"(sum[0]),
+            "f"(sum[1]), "f"(sum[2]), "f"(sum[3])
+            : "memory");
+      });
     }
-    cute::cluster_arrive();
+    if (pipe_.Split() >= receivers) return false;
+    if (threadIdx.x == kGroupThreads)
+      full.arrive_and_expect_tx(plan_.splits * pairs * kRowPairBytes);
+    full.wait(0);
+    sums.block[0][0] = sums.block[1][0] = {};
+#pragma unroll 2
+    for (int rank = 0; rank < plan_.splits; ++rank) {
+      for_quads(rank, [&](float4 quad, float* sum) {
+        sum[0] += quad.x, sum[1] += quad.y, sum[2] += quad.z, sum[3] += quad.w;
+      });
+    }
+    return true;
+  }
+
+  // Staged for a store, the tile's results already lie as a stage's rows do.
+  __device__ __forceinline__ void MultiplySequel(const Tile& tile,
+                                                 Sums<kChunks>& sums) {
+    const Output& sequel = plan_.gemm.sequel.output;
+    SyncWarps();
+    StageBlock<T, StmatrixTransposer>(sums.block[0], kChunkRows, Staging());
+    cute::tma_store_fence();
+    SyncWarps();
+    const Output parts = {
+        .data = static_cast<float*>(sequel.data) +
+                tile.column / kBlockColumns * sequel.stride,
+        .stride =
+            CeilDiv(plan_.gemm.output.columns, kBlockColumns) * sequel.stride,
+        .columns = sequel.columns};
+    const Range steps = pipe_.SequelSteps();
+#pragma unroll 1
+    for (int step = steps.first; step < steps.end; ++step) {
+      AwaitStage();
+      MultiplyStep<T, kTransposed, 1>(Lines(pipe_.StageWeights(0)),
+                                      Lines(Staging()), false, sums);
+      AwaitSums<1>(sums);
+      Release(pipe_.stage.index);
+      pipe_.stage.Advance(plan_.layout.stages);
+      const int column = 2 * step * kBlockColumns + WarpColumn();
+      StoreDirectly<float, 1>(
+          parts,
+          {{.row = tile.row, .rows = 1}, {}, {column, column + kBlockColumns}},
+          2, sums);
+    }
   }
 
   // Whole chunks of adjacent rows leave by TMA, while the next tile is under
@@ -165,11 +210,13 @@ class Consumer {
     const Output& output = plan_.gemm.output;
     const Tile& tile = place.tile;
     const int blocks = plan_.gemm.transform.gated ? 1 : 2;
-    if (output.is_float) return StoreFloats(output, place, blocks, sums);
+    if (output.is_float)
+      return StoreDirectly<float, Size::kMaxRows>(output, place, blocks, sums);
+    if (Size::kConsumers == 1 && tile.rows <= kFewRows)
+      return StoreDirectly<T, kFewRows>(output, place, blocks, sums);
     const int tma_rows =
         plan_.store_by_tma ? tile.rows / kChunkRows * kChunkRows : 0;
-    std::byte* staging = pipe_.shared + plan_.layout.staging_offset +
-                         index_ * plan_.tiling.rows * kLineBytes;
+    std::byte* staging = Staging();
 #pragma unroll
     for (int block = 0; block < 2; ++block) {
       const int column = Column(tile, block);

@@ -34,15 +34,21 @@ __global__ void __launch_bounds__((1 + Size::kConsumers) * kGroupThreads,
                      : groups.ids + min(Lane(), groups.rows - 1);
     asm volatile("prefetch.global.L1 [%0];" ::"l"(first));
   }
-  if (warp == 1) pipe.InitBarriers();
-  __syncthreads();
+  if (warp >= 5 && warp < 8 && cute::elect_one_sync())
+    pipe.InitBarriers(warp - 5);
   if (threadIdx.x == kGroupThreads) {
     cute::prefetch_tma_descriptor(&plan.weight_maps[0]);
     if (gemm.transform.gated)
       cute::prefetch_tma_descriptor(&plan.weight_maps[1]);
     if (!gemm.rows.gather) cute::prefetch_tma_descriptor(&plan.row_map);
     if (plan.store_by_tma) cute::prefetch_tma_descriptor(&plan.output_map);
+    if (pipe.TakesSequel()) cute::prefetch_tma_descriptor(&plan.sequel_map);
   }
+  __syncthreads();
+  // No sums are sent to a block until its barriers are ready.
+  if (pipe.IsSplit()) cute::cluster_arrive_relaxed();
+  if (warp == 4 && plan.opening_bytes && cute::elect_one_sync())
+    PrefetchWeights(gemm, plan.opening_bytes);
   if (gemm.await_groups) AwaitPredecessor();
   AdmitSuccessor();
 
@@ -51,22 +57,24 @@ __global__ void __launch_bounds__((1 + Size::kConsumers) * kGroupThreads,
       cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     if (warp == 0) {
       Schedule(pipe);
+    } else if (gemm.rows.gather) {
+      AwaitPredecessor();
+      GatherRows<kTransposed>(pipe, threadIdx.x - kWarpSize);
     } else if (warp == 1) {
       if (cute::elect_one_sync()) LoadWeights<kTransposed>(pipe);
-    } else {
+    } else if (warp == 2) {
       AwaitPredecessor();
-      if (gemm.rows.gather) {
-        GatherRows(pipe, threadIdx.x % kGatherThreads);
-      } else if (warp == 2 && cute::elect_one_sync()) {
-        LoadAdjacentRows(pipe);
-      }
+      if (cute::elect_one_sync()) LoadAdjacentRows(pipe);
     }
+    __syncwarp();
+    if (pipe.IsSplit()) cute::cluster_wait();
   } else {
     if constexpr (Size::kConsumers == 2)
       cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     if (gemm.output.clear_rest)
-      ClearRest(gemm, (warp - 4) * gridDim.x + blockIdx.x,
+      ClearRest(gemm.groups, gemm.output, (warp - 4) * gridDim.x + blockIdx.x,
                 gridDim.x * pipe.kConsumerWarps);
+    if (pipe.IsSplit()) cute::cluster_wait();
     Consumer<T, kTransposed, Size>(pipe, warp / 4 - 1).Run();
   }
 }

@@ -14,7 +14,7 @@ namespace jax_moe::gpu::hopper {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
-inline constexpr int kGatherThreads = 2 * kWarpSize;
+inline constexpr int kGatherThreads = 3 * kWarpSize;
 
 // A place in a ring of buffers, and the parity of the lap.
 struct RingPlace {
@@ -31,11 +31,18 @@ struct RingPlace {
   uint32_t phase = 0;
 };
 
+struct Range {
+  __device__ __forceinline__ int size() const { return end - first; }
+
+  int first, end;
+};
+
 struct Control {
   Tile tiles[kTileSlots];  // One of no rows ends the kernel.
   Barrier tile_full[kTileSlots], tile_empty[kTileSlots];
   Barrier stage_full[kMaxStages], stage_empty[kMaxStages];
   Barrier tile_wanted;
+  Barrier sums_full;
   Barrier turn[2];
 };
 
@@ -51,20 +58,25 @@ class Pipeline {
         control(
             *reinterpret_cast<Control*>(shared + plan.layout.control_offset)) {}
 
-  // By one warp.
-  __device__ __forceinline__ void InitBarriers() const {
+  // By one thread of each of three warps: a barrier takes a whole warp's turn
+  // to set up.
+  __device__ __forceinline__ void InitBarriers(int part) const {
     const int row_loaders = plan.gemm.rows.gather ? kGatherThreads : 1;
-    const int i = Lane();
-    if (i < kMaxStages) {
-      control.stage_full[i].init(1 + row_loaders);
-      control.stage_empty[i].init(2 * WeightBlocks());
+    const auto init = [](auto& barriers, int arrivals) {
+#pragma unroll
+      for (Barrier& barrier : barriers) barrier.init(arrivals);
+    };
+    if (part == 0) {
+      init(control.stage_full, 1 + row_loaders);
+      control.tile_wanted.init(1), control.sums_full.init(1);
+    } else if (part == 1) {
+      init(control.stage_empty, 2 * WeightBlocks());
+      init(control.turn, 4);
+    } else {
+      init(control.tile_full, kWarpSize);
+      init(control.tile_empty,
+           max(row_loaders, 2) + kConsumerWarps * kWarpSize);
     }
-    if (i < kTileSlots) {
-      control.tile_full[i].init(kWarpSize);
-      control.tile_empty[i].init(1 + row_loaders + kConsumerWarps * kWarpSize);
-    }
-    if (i < 2) control.turn[i].init(4);
-    if (i == 0) control.tile_wanted.init(1);
     cutlass::arch::fence_barrier_init();
   }
 
@@ -88,10 +100,11 @@ class Pipeline {
     }
   }
 
-  // Runs `function` for each of this block's steps, once the stage is free.
+  // Runs `function` for each step, once the stage is free.
   template <typename Function>
-  __device__ __forceinline__ void FillStages(Function function) {
-    for (int step = FirstStep(0), end = FirstStep(1); step < end; ++step) {
+  __device__ __forceinline__ void FillStages(Range steps, Function function) {
+#pragma unroll 1
+    for (int step = steps.first; step < steps.end; ++step) {
       control.stage_empty[stage.index].wait(stage.phase ^ 1);
       function(step, control.stage_full[stage.index]);
       stage.Advance(plan.layout.stages);
@@ -106,18 +119,35 @@ class Pipeline {
     return TakeTurns() ? 2 : 2 * Size::kConsumers;
   }
 
-  __device__ __forceinline__ int Steps() const {
-    return FirstStep(1) - FirstStep(0);
+  __device__ __forceinline__ bool TakesSequel() const {
+    return Size::kConsumers == 1 && plan.gemm.sequel.output.data;
+  }
+
+  __device__ __forceinline__ bool IsSplit() const {
+    return Size::kConsumers == 1 && plan.splits > 1;
+  }
+
+  __device__ __forceinline__ int SplitBits() const {
+    return __popc(plan.splits - 1);
   }
 
   __device__ __forceinline__ int Split() const {
     return blockIdx.x & (plan.splits - 1);
   }
 
-  // Of the block `ahead` places on in the cluster.
-  __device__ __forceinline__ int FirstStep(int ahead) const {
-    return CeilDiv(plan.gemm.depth, kStepDepth) * (Split() + ahead) >>
-           (__ffs(plan.splits) - 1);
+  // This block's, along the depth.
+  __device__ __forceinline__ Range Steps() const {
+    return ShareOf(CeilDiv(plan.gemm.depth, kStepDepth));
+  }
+
+  // The sequel is one step deep, and its steps run along the columns.
+  __device__ __forceinline__ Range SequelSteps() const {
+    return ShareOf(CeilDiv(plan.gemm.sequel.output.columns, 2 * kBlockColumns));
+  }
+
+  __device__ __forceinline__ Range ShareOf(int steps) const {
+    return {steps * Split() >> SplitBits(),
+            steps * (Split() + 1) >> SplitBits()};
   }
 
   __device__ __forceinline__ std::byte* StageWeights(int block) const {
@@ -125,7 +155,8 @@ class Pipeline {
   }
 
   __device__ __forceinline__ std::byte* StageRows() const {
-    return StageWeights(WeightBlocks());
+    return StageWeights(Size::kConsumers == 1 ? plan.layout.weight_blocks
+                                              : WeightBlocks());
   }
 
   __device__ __forceinline__ TileRows Rows() const {

@@ -28,14 +28,20 @@ struct Narrow {
 inline constexpr int kStepDepth = 64;  // One line of 16-bit values.
 inline constexpr int kMaxStages = 8;
 inline constexpr int kTileSlots = 4;
+inline constexpr int kPrefetchUnit = 4096;  // Bytes.
 
-// Shared memory holds the stages, a staging block for each consumer, the tile
-// slots' rows and the barriers, in that order. A stage is the weight blocks,
-// then the rows.
+// Two rows' sums for both of a consumer's blocks.
+inline constexpr int kRowPairBytes = 2 * 2 * kBlockColumns * sizeof(float);
+
+// Shared memory holds the stages, a staging block for each consumer, the
+// cluster's sums, the tile slots' rows and the barriers, in that order. A stage
+// is the weight blocks, then the rows.
 struct Layout {
   int stages;
+  int weight_blocks;  // In a stage.
   int stage_bytes;
   int staging_offset;
+  int sums_offset;
   int rows_offset;
   int slot_bytes;  // The tokens, then the factors if there are any.
   int control_offset;
@@ -45,13 +51,15 @@ struct Plan {
   CUtensorMap weight_maps[2];
   CUtensorMap row_map;     // Unless the rows are gathered.
   CUtensorMap output_map;  // If `store_by_tma`.
+  CUtensorMap sequel_map;  // If the sequel is taken.
   Gemm gemm;
   Tiling tiling;
   Layout layout;
-  int row_box;    // Rows in one TMA load.
-  int splits;     // Blocks, one cluster, that share a tile's depth.
-  int lookahead;  // Steps by which weights are fetched into L2 before their
-                  // turn.
+  int row_box;     // Rows in one TMA load.
+  int splits;      // Blocks, one cluster, that share a tile's depth.
+  int claim_step;  // In a tile's last pass, where the next is claimed; or -1.
+  int opening_bytes;  // Of weights, which each block fetches to L2 while the
+                      // slots are sorted.
   bool store_by_tma;
   bool read_once;  // No other tile is likely to want these weights.
   // The consumers take passes in turn, so that one multiplies while the other
@@ -59,7 +67,9 @@ struct Plan {
   bool take_turns;
 };
 
-// Whether TMA can address the operands.
+// Whether TMA can address a stack of 16-bit values.
+bool CanMap(const Matrices& matrices);
+
 bool Supports(const Gemm& gemm);
 
 void Run(Chain& chain, const Gemm& gemm);

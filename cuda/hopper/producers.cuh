@@ -13,18 +13,14 @@
 
 namespace jax_moe::gpu::hopper {
 
-// A tile is claimed this many steps before its loads begin: enough to hide the
-// claim, and late enough that the last tiles go to the blocks that are free.
-inline constexpr int kClaimLead = 4;
-
 // One warp.
 template <typename Size>
 __device__ __forceinline__ void Schedule(Pipeline<Size>& pipe) {
   const Plan& plan = pipe.plan;
   Control& control = pipe.control;
   TileCursor cursor(plan.gemm.groups, plan.tiling);
-  const unsigned clusters = gridDim.x / plan.splits;
-  unsigned index = blockIdx.x / plan.splits;
+  const unsigned clusters = gridDim.x >> pipe.SplitBits();
+  unsigned index = blockIdx.x >> pipe.SplitBits();
   for (uint32_t wanted_phase = 0;;) {
     Tile tile;
     const bool found = cursor.Find(index, tile);
@@ -34,7 +30,7 @@ __device__ __forceinline__ void Schedule(Pipeline<Size>& pipe) {
     }
     if (!found) tile.rows = 0;
     control.tile_empty[pipe.slot.index].wait(pipe.slot.phase ^ 1);
-    cursor.ListRows(plan.gemm, tile, pipe.Rows(), Lane(), kWarpSize);
+    cursor.ListRows(plan.gemm, tile, pipe.Rows());
     if (Lane() == 0) control.tiles[pipe.slot.index] = tile;
     control.tile_full[pipe.slot.index].arrive();
     if (!found) return;
@@ -51,47 +47,75 @@ __device__ __forceinline__ void Schedule(Pipeline<Size>& pipe) {
 }
 
 // One thread.
+__device__ __forceinline__ void PrefetchWeights(const Gemm& gemm, int bytes) {
+  const Matrices& stack = gemm.weights[0];
+  const int64_t layer =
+      HeldExperts(gemm.groups.window).Matrix(0) * stack.matrix_stride * 2;
+  const std::byte* share = static_cast<const std::byte*>(stack.data) + layer +
+                           int64_t{blockIdx.x} * bytes;
+#pragma unroll 1
+  for (int at = 0; at < bytes; at += kPrefetchUnit) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(share + at),
+                 "n"(kPrefetchUnit));
+  }
+}
+
 template <bool kTransposed, typename Size>
-__device__ __forceinline__ void LoadWeights(Pipeline<Size>& pipe) {
+__device__ __forceinline__ void LoadWeightBlock(Pipeline<Size>& pipe,
+                                                const CUtensorMap& map,
+                                                int block, const Tile& tile,
+                                                int k, int column,
+                                                Barrier& full) {
   using cute::TMA::CacheHintSm90;
+  cute::SM90_TMA_LOAD_3D::copy(
+      &map, reinterpret_cast<uint64_t*>(&full),
+      static_cast<uint64_t>(pipe.plan.read_once ? CacheHintSm90::EVICT_FIRST
+                                                : CacheHintSm90::EVICT_NORMAL),
+      pipe.StageWeights(block), kTransposed ? k : column,
+      kTransposed ? column : k, tile.matrix);
+}
+
+// One thread.
+template <bool kTransposed, typename Size>
+__device__ __forceinline__ void LoadWeightStep(Pipeline<Size>& pipe,
+                                               const Tile& tile, bool last_pass,
+                                               int step, Barrier& full) {
   const Plan& plan = pipe.plan;
   const bool gated = plan.gemm.transform.gated;
-  const uint64_t hint =
-      static_cast<uint64_t>(plan.read_once ? CacheHintSm90::EVICT_FIRST
-                                           : CacheHintSm90::EVICT_NORMAL);
-  const int claim_step =
-      plan.gemm.tile_counter ? max(pipe.FirstStep(1) - kClaimLead, 0) : -1;
-  pipe.ForPasses([&](const Tile& tile, bool last) {
-    // Blocks past the last column stay stale; their sums are never stored.
-    const int blocks = min(
-        CeilDiv(plan.gemm.output.columns - tile.column, kBlockColumns) << gated,
-        pipe.WeightBlocks());
-    pipe.FillStages([&](int step, Barrier& full) {
-      if (last && step == claim_step) pipe.control.tile_wanted.arrive();
-      full.arrive_and_expect_tx(blocks * kBlockBytes);
+  if (last_pass && step == plan.claim_step) pipe.control.tile_wanted.arrive();
+  // Blocks past the last column stay stale; their sums are never stored.
+  const int blocks = min(
+      CeilDiv<unsigned>(plan.gemm.output.columns - tile.column, kBlockColumns)
+          << gated,
+      pipe.WeightBlocks());
+  full.arrive_and_expect_tx(blocks * kBlockBytes);
 #pragma unroll
-      for (int block = 0; block < 2 * Size::kConsumers; ++block) {
-        if (block >= blocks) break;
-        const int column = pipe.BlockColumn(tile, block), k = step * kStepDepth;
-        cute::SM90_TMA_LOAD_3D::copy(
-            &plan.weight_maps[block & gated],
-            reinterpret_cast<uint64_t*>(&full), hint, pipe.StageWeights(block),
-            kTransposed ? k : column, kTransposed ? column : k, tile.matrix);
-      }
-      if (plan.lookahead == 0) return;
-      // Stages are few, and memory is slower to answer than they last.
-#pragma unroll 1
-      for (int k = (step ? step + plan.lookahead : 1) * kStepDepth;
-           k <= (step + plan.lookahead) * kStepDepth && k < plan.gemm.depth;
-           k += kStepDepth) {
-#pragma unroll 1
-        for (int block = 0; block < blocks; ++block) {
-          const int column = pipe.BlockColumn(tile, block);
-          cute::SM90_TMA_LOAD_3D::PREFETCH::copy(
-              &plan.weight_maps[block & gated], kTransposed ? k : column,
-              kTransposed ? column : k, tile.matrix);
-        }
-      }
+  for (int block = 0; block < 2 * Size::kConsumers; ++block) {
+    if (block >= blocks) break;
+    LoadWeightBlock<kTransposed>(pipe, plan.weight_maps[block & gated], block,
+                                 tile, step * kStepDepth,
+                                 pipe.BlockColumn(tile, block), full);
+  }
+}
+
+template <bool kTransposed, typename Size>
+__device__ __forceinline__ void LoadSequelStep(Pipeline<Size>& pipe,
+                                               const Tile& tile, int step,
+                                               Barrier& full) {
+  full.arrive_and_expect_tx(2 * kBlockBytes);
+#pragma unroll
+  for (int block = 0; block < 2; ++block) {
+    LoadWeightBlock<kTransposed>(pipe, pipe.plan.sequel_map, block, tile,
+                                 tile.column,
+                                 (2 * step + block) * kBlockColumns, full);
+  }
+}
+
+template <bool kTransposed, typename Size>
+__device__ __forceinline__ void LoadWeights(Pipeline<Size>& pipe) {
+  pipe.ForPasses([&](const Tile& tile, bool last) {
+    pipe.FillStages(pipe.Steps(), [&](int step, Barrier& full) {
+      LoadWeightStep<kTransposed>(pipe, tile, last, step, full);
     });
   });
 }
@@ -103,7 +127,7 @@ __device__ __forceinline__ void LoadAdjacentRows(Pipeline<Size>& pipe) {
   const Plan& plan = pipe.plan;
   pipe.ForPasses([&](const Tile& tile, bool) {
     const int rows = RoundUp(tile.rows, plan.row_box);
-    pipe.FillStages([&](int step, Barrier& full) {
+    pipe.FillStages(pipe.Steps(), [&](int step, Barrier& full) {
       full.arrive_and_expect_tx(rows * kLineBytes);
 #pragma unroll 1
       for (int row = 0; row < rows; row += plan.row_box) {
@@ -118,18 +142,22 @@ __device__ __forceinline__ void LoadAdjacentRows(Pipeline<Size>& pipe) {
 }
 
 // kGatherThreads threads, eight to a line. Each takes runs of four rows, whose
-// tokens are one load: the two warps must keep pace with the tensor cores.
-template <typename Size>
+// tokens are one load: three warps must keep pace with the tensor cores.
+// One of them loads the weights too.
+template <bool kTransposed, typename Size>
 __device__ __forceinline__ void GatherRows(Pipeline<Size>& pipe, int thread) {
   constexpr int kRun = 4, kPassRows = kGatherThreads / 8 * kRun;
   const Gemm& gemm = pipe.plan.gemm;
   const int line = thread / 8 * kRun, pack = thread % 8;
+  const bool last_warp = FromLane(0, thread) ==
+                         kGatherThreads - kWarpSize;  // It has the fewest rows.
   const uint32_t row_bytes = 2 * gemm.rows.stride;
-  pipe.ForPasses([&](const Tile& tile, bool) {
+  pipe.ForPasses([&](const Tile& tile, bool last) {
     const uint4* runs =
         reinterpret_cast<const uint4*>(pipe.Rows().tokens + line);
-    const uint4 first_run = line < tile.rows ? *runs : uint4{};
-    pipe.FillStages([&](int step, Barrier& full) {
+    pipe.FillStages(pipe.Steps(), [&](int step, Barrier& full) {
+      if (last_warp && cute::elect_one_sync())
+        LoadWeightStep<kTransposed>(pipe, tile, last, step, full);
       const uint32_t offset = step * kLineBytes + pack * kPackBytes;
       const bool beyond = offset >= row_bytes;
       const std::byte* source =
@@ -138,12 +166,11 @@ __device__ __forceinline__ void GatherRows(Pipeline<Size>& pipe, int thread) {
       const uint32_t target =
           SharedAddress(pipe.StageRows()) + Swizzled(line, pack);
       const int rows = tile.rows - line;
-      uint4 run = first_run;
 #pragma unroll
       for (int first = 0; first < Size::kMaxRows; first += kPassRows) {
         if (first >= rows) break;
+        const uint4 run = runs[first / kRun];
         const uint32_t tokens[kRun] = {run.x, run.y, run.z, run.w};
-        if (first + kPassRows < rows) run = runs[(first + kPassRows) / kRun];
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
           if (first + i >= rows) continue;
@@ -154,6 +181,12 @@ __device__ __forceinline__ void GatherRows(Pipeline<Size>& pipe, int thread) {
       }
       cutlass::arch::cpasync_barrier_arrive_noinc(
           reinterpret_cast<uint64_t*>(&full));
+    });
+    if (!pipe.TakesSequel()) return;
+    pipe.FillStages(pipe.SequelSteps(), [&](int step, Barrier& full) {
+      if (last_warp && cute::elect_one_sync())
+        LoadSequelStep<kTransposed>(pipe, tile, step, full);
+      full.arrive();
     });
   });
   asm volatile("cp.async.wait_all;" ::: "memory");

@@ -68,15 +68,22 @@ struct Job {
 };
 
 template <typename T>
+__device__ __forceinline__ Operand<T> MatrixOf(const Matrices& stack,
+                                               const Tile& tile,
+                                               int row_length) {
+  return Operand<T>(
+      static_cast<const T*>(stack.data) + tile.matrix * stack.matrix_stride,
+      stack.row_stride, row_length);
+}
+
+template <typename T>
 __device__ __forceinline__ bool FindInGroups(const Gemm& gemm,
                                              TileCursor& cursor, unsigned index,
                                              Job<T>& job) {
   if (!cursor.Find(index, job.tile)) return false;
   const int columns = gemm.output.columns;
   const auto matrix = [&](const Matrices& stack) {
-    return Operand<T>(static_cast<const T*>(stack.data) +
-                          job.tile.matrix * stack.matrix_stride,
-                      stack.row_stride, gemm.transposed ? gemm.depth : columns);
+    return MatrixOf<T>(stack, job.tile, gemm.transposed ? gemm.depth : columns);
   };
   job.operands = {
       {matrix(gemm.weights[0]), matrix(gemm.weights[gemm.transform.gated])},
@@ -88,7 +95,7 @@ __device__ __forceinline__ bool FindInGroups(const Gemm& gemm,
 }
 
 template <typename T>
-__device__ __forceinline__ void FindInProducts(const Plan& plan, unsigned index,
+__device__ __forceinline__ bool FindInProducts(const Plan& plan, unsigned index,
                                                Job<T>& job) {
   const ListedProduct* list = plan.list ? plan.list : plan.inline_list;
   // The lanes probe evenly spaced entries, and then those between two of them.
@@ -104,9 +111,9 @@ __device__ __forceinline__ void FindInProducts(const Plan& plan, unsigned index,
     count = min(spacing, count - passed * spacing);
   }
   const auto [product, first_tile] = list[found];
-  Tiling tiling = plan.tiling;
-  tiling.column_tiles = CeilDiv(product.out, tiling.columns);
-  job.tile = TileOfGroup(tiling, product.rows, index - first_tile);
+  job.tile = TileOfGroup(plan.tiling,
+                         CeilDiv<unsigned>(product.out, plan.tiling.columns),
+                         product.rows, index - first_tile);
   const int stride = plan.gemm.transposed ? product.in : product.out;
   job.operands.weights[0] = job.operands.weights[1] =
       Operand<T>(product.rhs, stride, stride);
@@ -116,39 +123,51 @@ __device__ __forceinline__ void FindInProducts(const Plan& plan, unsigned index,
                 .stride = product.out,
                 .columns = product.out,
                 .is_float = plan.gemm.output.is_float};
+  return true;
 }
 
-// Calls `function` for each of the block's tiles. It must call its last
-// argument, and then synchronize, before it reads `rows` or `sources`, which
-// has each row's place in the operand; and await the predecessor before it
-// reads those.
+// Calls `function` for each of the block's tiles, with the job, its rows, and
+// each row's place in the operand. One warp finds them, and they stay in shared
+// memory, out of the way of the sums. `function` awaits the predecessor.
 template <typename T, int kMaxRows, typename Function>
 __device__ __forceinline__ void ForJobs(const Plan& plan, Function function) {
+  __shared__ Job<T> job;
+  __shared__ TileCursor::Place place;
+  __shared__ bool exists;
   __shared__ int tokens[kMaxRows], sources[kMaxRows];
   __shared__ float factors[kMaxRows];
+  TouchParameters<offsetof(Plan, inline_list)>(&plan);
   const Gemm& gemm = plan.gemm;
+  const int warp = threadIdx.x / kWarpSize;
   if (gemm.await_groups) AwaitPredecessor();
   AdmitSuccessor();
-  TileCursor cursor(gemm.groups, plan.tiling);
-  if (gemm.output.clear_rest)
-    ClearRest(gemm, threadIdx.x / kWarpSize * gridDim.x + blockIdx.x,
-              blockDim.x / kWarpSize * gridDim.x);
+  const Output& last =
+      gemm.sequel.output.data ? gemm.sequel.output : gemm.output;
+  if (last.clear_rest && warp > 0)
+    ClearRest(gemm.groups, last, (warp - 1) * gridDim.x + blockIdx.x,
+              (blockDim.x / kWarpSize - 1) * gridDim.x);
+#pragma unroll 1
   for (unsigned index = blockIdx.x; index < plan.max_tiles;
        index += gridDim.x) {
-    Job<T> job;
-    if (plan.products) {
-      FindInProducts(plan, index, job);
-    } else if (!FindInGroups(gemm, cursor, index, job)) {
-      break;
+    if (warp == 0) {
+      TileCursor cursor(gemm.groups, plan.tiling,
+                        index == blockIdx.x ? TileCursor::Place{} : place);
+      Job<T> found;
+      const bool any = plan.products ? FindInProducts(plan, index, found)
+                                     : FindInGroups(gemm, cursor, index, found);
+      __syncwarp();
+      if (Lane() == 0) job = found, place = cursor.place, exists = any;
+      if (any) {
+        cursor.ListRows(gemm, found.tile, {tokens, factors});
+#pragma unroll 1
+        for (int row = Lane(); row < found.tile.rows; row += kWarpSize)
+          sources[row] = gemm.rows.gather ? tokens[row] : found.tile.row + row;
+      }
     }
-    if (job.tile.rows == 0) continue;
-    function(job, TileRows{tokens, factors}, sources, [&] {
-      cursor.ListRows(gemm, job.tile, {tokens, factors}, threadIdx.x,
-                      blockDim.x);
-      if (const int row = threadIdx.x; row < job.tile.rows)
-        sources[row] = gemm.rows.gather ? tokens[row] : job.tile.row + row;
-    });
     __syncthreads();
+    if (!exists) break;
+    if (job.tile.rows > 0) function(job, TileRows{tokens, factors}, sources);
+    if (index + gridDim.x < plan.max_tiles) __syncthreads();
   }
   AwaitPredecessor();  // A block with no tile has not yet.
 }

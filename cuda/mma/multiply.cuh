@@ -29,6 +29,13 @@ __device__ __forceinline__ void LoadFragment(const std::byte* line,
                  fragment[1], fragment[2], fragment[3]);
 }
 
+// From words of 16-bit columns at two depths, the pair for an even or odd
+// column.
+__device__ __forceinline__ uint32_t PairOfColumn(uint32_t first,
+                                                 uint32_t second, int column) {
+  return __byte_perm(first, second, column % 2 ? 0x7632 : 0x5410);
+}
+
 // Of an untransposed block of floats.
 __device__ __forceinline__ float WeightAt(const std::byte* block, int column,
                                           int k) {
@@ -83,9 +90,14 @@ __device__ __forceinline__ void MultiplyOnTensorCores(const std::byte* weights,
       }
     });
   }
-  sums.ForChunks(rows, [&](int chunk) {
+  // Several chunks to a branch keep enough independent sums in flight.
+  constexpr int kRun = kChunks > 2 ? kChunks / 2 : 1;
 #pragma unroll
-    for (int k = 0; k < kSteps; ++k) {
+  for (int first = 0; first < kChunks; first += kRun) {
+    if (first * kChunkRows >= rows) break;
+#pragma unroll
+    for (int at = 0; at < kSteps * kRun; ++at) {
+      const int k = at / kRun, chunk = first + at % kRun;
       Fragment b;
       LoadFragment<cute::SM75_U32x4_LDSM_N>(
           lines + chunk * kChunkRows * kLineBytes +
@@ -101,7 +113,7 @@ __device__ __forceinline__ void MultiplyOnTensorCores(const std::byte* weights,
                             d[3]);
       }
     }
-  });
+  }
 }
 
 // Full float32. Runs of eight are summed apart, which slows the error's growth.

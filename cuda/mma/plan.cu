@@ -12,19 +12,26 @@
 namespace jax_moe::gpu::mma {
 namespace {
 
+// With a side up to this long, reading the weights again for every 16 rows
+// costs no more than the rows do.
+constexpr int kMaxNarrowSide = 16;
+
 // What the choice of tiles depends on.
 struct Extent {
-  int rows;             // A typical group's.
-  int depth;            // The largest.
-  int columns;          // The largest.
-  uintptr_t alignment;  // Its lowest bit divides the start and end of every row
-                        // of weights.
-  std::function<int(int rows, int columns)>
-      count_tiles;  // At most, for tiles of that size.
+  int rows;     // A typical group's.
+  int depth;    // The largest.
+  int columns;  // The largest.
+  // Its lowest bit divides the start and end of every row of [depth, columns]
+  // weights and of results.
+  uintptr_t alignment;
+  // At most, for tiles of that size.
+  std::function<int(int rows, int columns)> count_tiles;
 };
 
 Extent ExtentOf(const Gemm& gemm) {
-  uintptr_t alignment = gemm.output.columns * SizeOf(gemm.dtype);
+  uintptr_t alignment =
+      (gemm.output.columns | gemm.output.stride) * SizeOf(gemm.dtype) |
+      reinterpret_cast<uintptr_t>(gemm.output.data);
   for (int i = 0; i <= gemm.transform.gated; ++i)
     alignment |= reinterpret_cast<uintptr_t>(gemm.weights[i].data);
   return {RowsPerGroup(gemm.groups), gemm.depth, gemm.output.columns, alignment,
@@ -38,27 +45,39 @@ int StagedColumns(const Gemm& gemm) {
   return 2 * kBlockColumns >> gemm.transform.gated;
 }
 
-// Thin tiles read the weights again for every 16 rows.
-bool IsThin(const Device& device, const Gemm& gemm, const Extent& extent) {
-  if (gemm.dtype == DType::kF32 && gemm.full_precision) return false;
-  const int side = std::min(extent.depth, extent.columns);
-  return side <= 32 || (side <= 128 && extent.rows <= 2 * kChunkRows) ||
-         extent.count_tiles(Short::kMaxRows, StagedColumns(gemm)) <=
-             device.sms / 2;
+bool MayBeThin(const Gemm& gemm) {
+  return gemm.dtype != DType::kF32 || !gemm.full_precision;
 }
 
+// Shallow tiles store whole packs, with a factor at most to apply.
+bool IsShallow(const Gemm& gemm, const Extent& extent) {
+  return extent.depth <= kMaxShallowDepth && SizeOf(gemm.dtype) == 2 &&
+         !gemm.output.is_float && !gemm.transform.activated &&
+         !gemm.transform.bias[0].data && extent.alignment % kPackBytes == 0;
+}
+
+enum class Kind { kStaged, kThin, kShallow };
+
 struct Choice {
+  Kind kind;
   Tiling tiling;
-  int width;  // Of thin tiles, as are the slices; else zero.
+  int width;  // Of thin tiles, as are the slices.
   int slices;
 };
 
-Tiling WithPasses(const Device& device, const Extent& extent, int rows,
-                  int columns, int steps) {
-  return TilingOf(
-      rows, columns,
-      PassesPerTile(steps, extent.count_tiles(rows, columns), 2 * device.sms),
-      extent.columns);
+// Finding a tile takes as long as a few shallow passes, so tiles are as large
+// as still fills the card.
+Choice ChooseShallow(const Device& device, const Extent& extent) {
+  const int blocks = kShallowBlocksPerSm * device.sms;
+  int rows = kMaxShallowRows, passes = 1;
+  while (rows > kChunkRows &&
+         extent.count_tiles(rows / 2, kShallowColumns) <= blocks)
+    rows /= 2;
+  while (passes * kShallowColumns < extent.columns &&
+         extent.count_tiles(rows, passes * kShallowColumns) > blocks)
+    passes *= 2;
+  return {Kind::kShallow,
+          TilingOf(rows, kShallowColumns, passes, extent.columns)};
 }
 
 // Starts with the widest loads and no sharing of depth, and narrows the tiles
@@ -72,12 +91,15 @@ Choice ChooseThin(const Device& device, const Gemm& gemm,
                        : 1 << std::countr_zero(extent.alignment | kPackBytes)) /
       bytes;
   const unsigned octets = std::bit_ceil<unsigned>(CeilDiv(extent.columns, 8));
-  unsigned width = std::min(widest, octets),
+  unsigned width = std::min({widest, octets, 8u}),
            teams = std::min(warps, octets / width);
   const unsigned steps = CeilDiv(extent.depth, 4 * kPackBytes / bytes);
+  // A sequel needs all of a row's results.
+  if (gemm.sequel.output.data)
+    return {Kind::kThin, TilingOf(kChunkRows, 8 * octets, 1, extent.columns),
+            static_cast<int>(width), static_cast<int>(warps / teams)};
   while (teams * width > 1 &&
-         2 * extent.count_tiles(kChunkRows, 8 * teams * width) <=
-             2 * device.sms) {
+         extent.count_tiles(kChunkRows, 8 * teams * width) <= device.sms) {
     const bool deep_enough =
         steps >= 2 * (warps / teams) * ThinBatchSteps(width);
     if (teams > 1 && deep_enough) {
@@ -89,8 +111,13 @@ Choice ChooseThin(const Device& device, const Gemm& gemm,
     }
   }
   const int slices = warps / teams;
-  return {WithPasses(device, extent, kChunkRows, 8 * teams * width,
-                     2 * CeilDiv(steps, slices)),
+  const int64_t waves = extent.count_tiles(kChunkRows, 8 * teams * width) /
+                        (kThinBlocksPerSm * device.sms);
+  // Passes of few steps share the cost of finding a tile.
+  const int passes = std::bit_ceil<uint64_t>(
+      std::clamp<int64_t>(waves, 1, CeilDiv(8 * slices, steps)));
+  return {Kind::kThin,
+          TilingOf(kChunkRows, 8 * teams * width, passes, extent.columns),
           static_cast<int>(width), slices};
 }
 
@@ -102,12 +129,22 @@ Choice Choose(const Device& device, const Gemm& gemm, const Extent& extent) {
   // Rows are addressed with 32-bit strides; gate and up may share a row.
   if (std::max(extent.depth, extent.columns) >= 1 << 29)
     throw std::invalid_argument("a matrix has 2^29 rows or columns, or more");
-  if (IsThin(device, gemm, extent)) return ChooseThin(device, gemm, extent);
   const int columns = StagedColumns(gemm);
+  const bool few_tiles =
+      extent.count_tiles(Short::kMaxRows, columns) <= device.sms / 2;
+  if (IsShallow(gemm, extent) && !gemm.sequel.output.data)
+    return ChooseShallow(device, extent);
+  // Thin tiles read the weights again for every 16 rows.
+  if (MayBeThin(gemm) &&
+      (few_tiles || std::min(extent.depth, extent.columns) <= kMaxShallowDepth))
+    return ChooseThin(device, gemm, extent);
   const bool tall = extent.rows > 24 &&
                     extent.count_tiles(Tall::kMaxRows, columns) >= device.sms;
-  return {WithPasses(device, extent, tall ? Tall::kMaxRows : Short::kMaxRows,
-                     columns, StagedSteps(gemm, extent))};
+  const int rows = tall ? Tall::kMaxRows : Short::kMaxRows;
+  const int passes =
+      PassesPerTile(StagedSteps(gemm, extent),
+                    extent.count_tiles(rows, columns), 2 * device.sms);
+  return {Kind::kStaged, TilingOf(rows, columns, passes, extent.columns)};
 }
 
 void Launch(Chain& chain, Plan& plan, const Extent& extent,
@@ -124,9 +161,13 @@ void Launch(Chain& chain, Plan& plan, const Extent& extent,
                     Size::kStageBytes};
   };
   WithElement(plan.gemm.dtype, [&]<typename T>(T) {
-    if (choice.width)
+    if (choice.kind == Kind::kThin)
       return LaunchThin<T>(chain, {blocks, kThinWarps * kWarpSize}, plan,
                            choice.width);
+    if constexpr (sizeof(T) == 2) {
+      if (choice.kind == Kind::kShallow)
+        return LaunchShallow<T>(chain, {blocks, kGroupThreads}, plan);
+    }
     if (choice.tiling.rows == Short::kMaxRows)
       return LaunchStaged<T, Short>(chain, grid(Short()), plan);
     if constexpr (sizeof(T) == 2) {
@@ -172,8 +213,24 @@ void PlaceList(Chain& chain, const std::vector<ListedProduct>& list,
 
 }  // namespace
 
-bool IsThin(const Device& device, const Gemm& gemm) {
-  return IsThin(device, gemm, ExtentOf(gemm));
+bool IsSkinny(const Device& device, const Gemm& gemm) {
+  if (gemm.sequel.output.scatter) return true;
+  const Extent extent = ExtentOf(gemm);
+  const bool many_tiles =
+      extent.count_tiles(kChunkRows, extent.columns) >= device.sms / 2;
+  if (IsShallow(gemm, extent))
+    return extent.depth <= kMaxNarrowSide || !many_tiles;
+  return extent.columns <= kMaxNarrowSide && many_tiles;
+}
+
+bool IsShallowSequel(const Device& device, const Gemm& second) {
+  const Extent extent = ExtentOf(second);
+  // A second launch spreads over the card. The deeper it is, the more that
+  // gains.
+  const int enough_tiles =
+      std::min(std::max(4 * extent.depth, 16), device.sms / 2);
+  return second.output.scatter && IsShallow(second, extent) &&
+         extent.count_tiles(kChunkRows, extent.columns) >= enough_tiles;
 }
 
 void Run(Chain& chain, const Gemm& gemm) {
@@ -204,6 +261,7 @@ void RunProducts(Chain& chain, const GroupedGemmProblem& problem,
     extent.depth = std::max(extent.depth, product.in);
     extent.columns = std::max(extent.columns, product.out);
     extent.alignment |= reinterpret_cast<uintptr_t>(product.rhs) |
+                        reinterpret_cast<uintptr_t>(product.result) |
                         uintptr_t(product.out) * SizeOf(options.dtype);
   }
   extent.rows = rows / list.size();

@@ -25,9 +25,17 @@ using Tall = StagedSize<128, 3>;
 using Short = StagedSize<32, 4>;
 
 inline constexpr int kThinWarps = 8;
+inline constexpr int kThinBlocksPerSm = 2;
 
 // A thin warp loads this many steps together, in 64 registers at most.
-constexpr int ThinBatchSteps(int width) { return width <= 2 ? 4 : 8 / width; }
+constexpr int ThinBatchSteps(int width) {
+  return width <= 2 ? 4 : width == 4 ? 2 : 1;
+}
+
+inline constexpr int kMaxShallowDepth = 32;
+inline constexpr int kMaxShallowRows = 32;
+inline constexpr int kShallowColumns = 4 * kBlockColumns;  // In a pass.
+inline constexpr int kShallowBlocksPerSm = 4;
 
 struct ListedProduct {
   Product product;
@@ -49,9 +57,12 @@ struct Plan {
   ListedProduct inline_list[kInlineProducts];
 };
 
-// Whether thin tiles suit `gemm` better than any that pass through shared
-// memory.
-bool IsThin(const Device& device, const Gemm& gemm);
+// Whether a side is so narrow that tiles fed from registers beat those fed by
+// TMA.
+bool IsSkinny(const Device& device, const Gemm& gemm);
+
+// Whether `second` is best taken by the tiles that make its rows.
+bool IsShallowSequel(const Device& device, const Gemm& second);
 
 void Run(Chain& chain, const Gemm& gemm);
 
@@ -66,6 +77,9 @@ void LaunchStaged(Chain& chain, const Grid& grid, const Plan& plan);
 // Tall tiles on wgmma, for Hopper.
 template <typename T>
 void LaunchStagedOnWgmma(Chain& chain, const Grid& grid, const Plan& plan);
+
+template <typename T>
+void LaunchShallow(Chain& chain, const Grid& grid, const Plan& plan);
 
 // A lane holds `width` columns of weights.
 template <typename T>

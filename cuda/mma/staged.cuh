@@ -59,19 +59,21 @@ __device__ __forceinline__ void Multiply(const Gemm& gemm, const Job<T>& job,
                                          const int* sources, std::byte* shared,
                                          Sums<Size::kChunks>& sums) {
   constexpr int kAhead = Size::kStages - 1;
-  const int steps = CeilDiv(job.operands.depth, kLineValues<T>);
+  const Operands<T> operands = job.operands;
+  const int rows = job.tile.rows;
+  const int steps = CeilDiv(operands.depth, kLineValues<T>);
   const auto stage = [&](unsigned step) {
     return shared + step % Size::kStages * Size::kStageBytes;
   };
   const auto load_weights = [&](int step) {
 #pragma unroll
     for (int block = 0; block < 2; ++block)
-      LoadWeights(job.operands, gemm.transposed, block, columns[block],
+      LoadWeights(operands, gemm.transposed, block, columns[block],
                   step * kLineValues<T>, stage(step));
   };
   const auto load_rows = [&](int step) {
-    LoadRows<T, Size::kChunks>(job.operands, job.tile.rows, sources,
-                               step * kLineValues<T>, stage(step));
+    LoadRows<T, Size::kChunks>(operands, rows, sources, step * kLineValues<T>,
+                               stage(step));
   };
 #pragma unroll 1
   for (int step = 0; step < min(steps, kAhead); ++step) load_weights(step);
@@ -86,7 +88,7 @@ __device__ __forceinline__ void Multiply(const Gemm& gemm, const Job<T>& job,
     cute::cp_async_wait<kAhead - 1>();
     Math::Publish();
     __syncthreads();
-    Math::Step(gemm, stage(step), job.tile.rows, sums, [&] {
+    Math::Step(gemm, stage(step), rows, sums, [&] {
       if (step + kAhead < steps)
         load_weights(step + kAhead), load_rows(step + kAhead);
       cute::cp_async_fence();
@@ -109,7 +111,8 @@ __device__ __forceinline__ void RunPass(const Gemm& gemm, const Job<T>& job,
   ApplyTransform<FragmentLayout>(gemm.transform, job.output.columns, place,
                                  sums);
   if (sizeof(T) == 4 || job.output.is_float)
-    return StoreFloats(job.output, place, blocks, sums);
+    return StoreDirectly<float, Size::kMaxRows>(job.output, place, blocks,
+                                                sums);
   if constexpr (sizeof(T) == 2) {
     constexpr int kStagingBytes = Size::kMaxRows * kLineBytes;
     static_assert(2 * kStagingBytes <= Size::kStageBytes);
@@ -131,16 +134,15 @@ template <typename T, typename Size, typename Math>
 __global__ void __launch_bounds__(kGroupThreads)
     StagedKernel(const __grid_constant__ Plan plan) {
   extern __shared__ __align__(kSwizzleBytes) std::byte shared[];
-  ForJobs<T, Size::kMaxRows>(plan, [&](const Job<T>& job, const TileRows& rows,
-                                       const int* sources, auto list_rows) {
-    list_rows();
+  ForJobs<T, Size::kMaxRows>(
+      plan, [&](const Job<T>& job, const TileRows& rows, const int* sources) {
 #pragma unroll 1
-    for (int column = job.tile.column, end = job.EndColumn(plan.tiling);
-         column < end; column += plan.tiling.pass_columns) {
-      __syncthreads();
-      RunPass<T, Size, Math>(plan.gemm, job, column, rows, sources, shared);
-    }
-  });
+        for (int column = job.tile.column, end = job.EndColumn(plan.tiling);
+             column < end; column += plan.tiling.pass_columns) {
+          if (column > job.tile.column) __syncthreads();
+          RunPass<T, Size, Math>(plan.gemm, job, column, rows, sources, shared);
+        }
+      });
 }
 
 template <typename T, typename Size>

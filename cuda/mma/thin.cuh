@@ -5,9 +5,9 @@
 //
 // Sums over the depth may run in any order, and columns may be numbered in any
 // order, so each lane takes what lies together in memory. Lane (g, t) holds a
-// pack's worth of depth from t packs on: of rows g and g + 8, and of the kWidth
-// columns from g * kWidth on. It ends with the sums of those rows for the
-// 2 * kWidth columns from t * 2 * kWidth on.
+// pack's worth of depth from t packs on: of rows g and g + 8, and of span g of
+// the warp's eight spans of kWidth columns. It ends with those rows' sums for
+// spans 2t and 2t + 1.
 
 #ifndef JAX_MOE_CUDA_MMA_THIN_CUH_
 #define JAX_MOE_CUDA_MMA_THIN_CUH_
@@ -20,6 +20,7 @@
 #include "cuda/mma/jobs.cuh"
 #include "cuda/mma/multiply.cuh"
 #include "cuda/mma/plan.h"
+#include "cuda/mma/shallow.cuh"
 
 namespace jax_moe::gpu::mma {
 
@@ -47,7 +48,8 @@ __device__ __forceinline__ void LoadPacks(bool aligned, Source source,
   };
   if (aligned) {
     for_packs([](const std::byte* data, int values) {
-      return values > 0 ? *reinterpret_cast<const uint4*>(data) : uint4{};
+      return values > 0 ? *reinterpret_cast<const uint4*>(InGlobal(data))
+                        : uint4{};
     });
   } else {
     for_packs([](const std::byte* data, int values) {
@@ -81,33 +83,6 @@ class ThinWarp {
     matrix_ = team & plan.gemm.transform.gated ? job.operands.weights[1]
                                                : job.operands.weights[0];
     column = job.tile.column + (team >> plan.gemm.transform.gated) * kColumns;
-  }
-
-  // Starts the warp's first weights on their way to L2, 64 bytes to a request.
-  __device__ __forceinline__ void PrefetchWeights() const {
-    constexpr int kRequest = 64 / sizeof(T);
-    const int batch_bytes = kBatchDepth * kColumns * sizeof(T);
-    const int stride = plan_.slices * kBatchDepth;
-    const int end =
-        min(job_.operands.depth, plan_.prefetch / batch_bytes * stride);
-    const bool transposed = plan_.gemm.transposed;
-#pragma unroll 1
-    for (int first = first_k_; first < end; first += stride) {
-#pragma unroll
-      for (int i = Lane();
-           i < max(kBatchDepth * kColumns / kRequest, kBatchDepth);
-           i += kWarpSize) {
-        const int across =
-            transposed ? i % kColumns : i / kBatchDepth * kRequest;
-        const int down = transposed ? i / kColumns * kRequest : i % kBatchDepth;
-        const int k = first + down, at = column + across;
-        if (down < kBatchDepth && k < job_.operands.depth &&
-            at < job_.operands.columns) {
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(
-              transposed ? matrix_.At(at, k) : matrix_.At(k, at)));
-        }
-      }
-    }
   }
 
   __device__ __forceinline__ void Multiply(const int* sources) {
@@ -159,7 +134,7 @@ class ThinWarp {
           const int down = i / kSize * kStepDepth + i % kSize;
           across[i / kSize][i % kSize] =
               down < present
-                  ? *reinterpret_cast<const Across*>(mine.At(down, 0))
+                  ? *reinterpret_cast<const Across*>(InGlobal(mine.At(down, 0)))
                   : Across{};
         }
         load_rows();
@@ -176,6 +151,11 @@ class ThinWarp {
   // Column i of the lane's 2 * kWidth, in row g (`half` 0) or g + 8.
   __device__ __forceinline__ float SumAt(int half, int i) const {
     return sums_[i % kWidth][2 * half + i / kWidth];
+  }
+
+  // Of the sums above, among the warp's columns.
+  __device__ __forceinline__ static int SumColumn(int i) {
+    return Lane() % 4 * 2 * kWidth + i;
   }
 
   int column;  // The warp's first.
@@ -197,9 +177,8 @@ class ThinWarp {
       if constexpr (sizeof(T) == 4) {
         weights[j][word] = across[word].words[j];
       } else {
-        weights[j][word] = __byte_perm(across[2 * word].words[j / 2],
-                                       across[2 * word + 1].words[j / 2],
-                                       j % 2 ? 0x7632 : 0x5410);
+        weights[j][word] = PairOfColumn(across[2 * word].words[j / 2],
+                                        across[2 * word + 1].words[j / 2], j);
       }
     }
   }
@@ -228,46 +207,24 @@ class ThinWarp {
 
 template <typename Out>
 __device__ __forceinline__ void StoreRun(const Output& output,
-                                         const Placement& place, int block,
+                                         const Placement& place,
                                          const Chunk& run) {
   constexpr int kSize = Pack<Out>::kSize;
 #pragma unroll
   for (int first = 0; first < Chunk::kSize; first += kSize) {
-    const int column = place.column[block] + first;
+    const int column = place.column[0] + first;
     Pack<Out>::Round(reinterpret_cast<const float (&)[kSize]>(run.at[first]))
         .Store(OutputRow<Out>(output, place, 0) + column,
                output.columns - column);
   }
 }
 
-// Transforms and stores `runs` runs of one row, from `column` on; gate and up
-// count as one.
-template <typename T>
-__device__ __forceinline__ void FinishRuns(const Gemm& gemm, const Job<T>& job,
-                                           const TileRows& rows, int row,
-                                           int column, int runs,
-                                           Sums<1>& sums) {
-  const Placement place = {
-      {job.tile.matrix, job.tile.row + row, 1},
-      {rows.tokens + row, rows.factors + row},
-      {column, gemm.transform.gated ? column : column + Chunk::kSize}};
-  ApplyTransform<RunLayout>(gemm.transform, job.output.columns, place, sums);
-#pragma unroll
-  for (int block = 0; block < 2; ++block) {
-    if (block >= runs) break;
-    job.output.is_float
-        ? StoreRun<float>(job.output, place, block, sums.block[block][0])
-        : StoreRun<T>(job.output, place, block, sums.block[block][0]);
-  }
-}
-
 // Adds the warps' sums in order of depth, through shared memory.
 template <typename T, int kWidth>
-__device__ __forceinline__ void FinishTogether(const Plan& plan,
-                                               const Job<T>& job,
-                                               const TileRows& rows,
-                                               const ThinWarp<T, kWidth>& warp,
-                                               int first_column) {
+__device__ __forceinline__ void FinishPass(const Plan& plan, const Job<T>& job,
+                                           const TileRows& rows,
+                                           const ThinWarp<T, kWidth>& warp,
+                                           int first_column) {
   constexpr int kColumns = 8 * kWidth;
   __shared__ __align__(
       16) float parts[kThinWarps][kChunkRows]
@@ -277,7 +234,7 @@ __device__ __forceinline__ void FinishTogether(const Plan& plan,
     const int row = Lane() / 4 + 8 * half;
 #pragma unroll
     for (int i = 0; i < 2 * kWidth && row < job.tile.rows; ++i)
-      parts[threadIdx.x / kWarpSize][row][Lane() % 4 * 2 * kWidth + i] =
+      parts[threadIdx.x / kWarpSize][row][warp.SumColumn(i)] =
           warp.SumAt(half, i);
   }
   __syncthreads();
@@ -302,46 +259,36 @@ __device__ __forceinline__ void FinishTogether(const Plan& plan,
               parts[team + slice][row][run % kWidth * Chunk::kSize + i];
       }
     }
-    FinishRuns(plan.gemm, job, rows, row, column, 1, sums);
+    const Placement place = {{job.tile.matrix, job.tile.row + row, 1},
+                             {rows.tokens + row, rows.factors + row},
+                             {column, column}};
+    ApplyTransform<RunLayout>(plan.gemm.transform, job.output.columns, place,
+                              sums);
+    job.output.is_float ? StoreRun<float>(job.output, place, sums.block[0][0])
+                        : StoreRun<T>(job.output, place, sums.block[0][0]);
   }
   __syncthreads();
 }
 
 template <typename T, int kWidth>
-__global__ void __launch_bounds__(kThinWarps* kWarpSize, 2)
+__global__ void __launch_bounds__(kThinWarps* kWarpSize, kThinBlocksPerSm)
     ThinKernel(const __grid_constant__ Plan plan) {
-  constexpr int kRuns =
-      2 * kWidth / Chunk::kSize;  // In a lane's share of a row.
-  const Gemm& gemm = plan.gemm;
-  ForJobs<T, kChunkRows>(plan, [&](const Job<T>& job, const TileRows& rows,
-                                   const int* sources, auto list_rows) {
-    ThinWarp<T, kWidth> warp(plan, job);
-    warp.PrefetchWeights();
-    list_rows();
-    AwaitPredecessor();
-    __syncthreads();
+  ForJobs<T, kChunkRows>(
+      plan, [&](const Job<T>& job, const TileRows& rows, const int* sources) {
+        ThinWarp<T, kWidth> warp(plan, job);
+        AwaitPredecessor();
 #pragma unroll 1
-    for (int column = job.tile.column, end = job.EndColumn(plan.tiling);
-         column < end; column += plan.tiling.pass_columns) {
-      warp.Multiply(sources);
-      if (kRuns == 0 || plan.slices > 1 || gemm.transform.gated) {
-        FinishTogether(plan, job, rows, warp, column);
-      } else {
-#pragma unroll 1
-        for (int half = 0, row = Lane() / 4; half < 2 && row < job.tile.rows;
-             ++half, row += 8) {
-          Sums<1> sums = {};
-#pragma unroll
-          for (int i = 0; i < kRuns * Chunk::kSize; ++i)
-            sums.block[i / Chunk::kSize][0].at[i % Chunk::kSize] =
-                half ? warp.SumAt(1, i) : warp.SumAt(0, i);
-          FinishRuns(gemm, job, rows, row,
-                     warp.column + Lane() % 4 * 2 * kWidth, kRuns, sums);
+        for (int column = job.tile.column, end = job.EndColumn(plan.tiling);
+             column < end; column += plan.tiling.pass_columns) {
+          warp.Multiply(sources);
+          FinishPass(plan, job, rows, warp, column);
+          warp.column += plan.tiling.pass_columns;
         }
-      }
-      warp.column += plan.tiling.pass_columns;
-    }
-  });
+        if constexpr (sizeof(T) == 2 && 8 * kWidth <= kMaxShallowDepth) {
+          if (plan.gemm.sequel.output.data)
+            RunShallowSequel<T, kThinWarps>(plan.gemm.sequel, job, rows);
+        }
+      });
 }
 
 template <typename T>
