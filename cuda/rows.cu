@@ -20,8 +20,8 @@ namespace {
 
 constexpr int kMaxTeam = 512, kMinThreads = 128;
 constexpr int kHeldPacks = 8;  // In a thread's registers: 32 of its 64.
-constexpr int kFewPacks =
-    2;  // Those of short rows leave room for twice the threads.
+// Those of short rows, which leave registers for twice the threads.
+constexpr int kFewPacks = 2;
 constexpr int kLinePacks = 8;      // In a cache line.
 constexpr int kMinSegment = 4096;  // Values, where a row has several.
 constexpr int kMaxCluster = 8;
@@ -153,9 +153,8 @@ template <typename T, int kHeld>
 __global__ void __launch_bounds__(kMaxTeam, kHeld == kFewPacks ? 4 : 2)
     SoftmaxKernel(Split split, Pass pass, const T* x, SoftmaxNorm* norms,
                   T* y) {
-  if (kHeld == kFewPacks)
-    split.segments = 1,
-    pass = Pass::kOnly;  // Known, so the rest takes no registers.
+  // Stated, so that the other cases take no registers.
+  if (kHeld == kFewPacks) split.segments = 1, pass = Pass::kOnly;
   AdmitSuccessor();
   const Share<T, kHeld> share(split);
   Pack<T> packs[kHeld];

@@ -58,8 +58,8 @@ struct Plan {
   int row_box;     // Rows in one TMA load.
   int splits;      // Blocks, one cluster, that share a tile's depth.
   int claim_step;  // In a tile's last pass, where the next is claimed; or -1.
-  int opening_bytes;  // Of weights, which each block fetches to L2 while the
-                      // slots are sorted.
+  // Of weights, which each block fetches to L2 while the slots are sorted.
+  int opening_bytes;
   bool store_by_tma;
   bool read_once;  // No other tile is likely to want these weights.
   // The consumers take passes in turn, so that one multiplies while the other
