@@ -1,4 +1,4 @@
-"""Times the CPU's thread pool: its stages, its sleep, and layers on crowded cores or few threads."""
+"""Times the CPU's thread pool: its stages, its sleep, and layers on many or few threads."""
 
 import argparse
 import concurrent.futures

@@ -2,8 +2,8 @@
 //
 //   chunk  a range of k whose packed rows stay in L2
 //   block  a rectangle of one matrix, fetched to L2 during the block before it
-//   panel  kPanelColumns columns of a block, decoded and then multiplied by
-//          every row of the task
+//   panel  kPanelColumns columns of a block, decoded unless tiles read it
+//          in place, and multiplied by every row of the task
 
 #ifndef JAX_MOE_CPU_KERNEL_BLOCKING_H_
 #define JAX_MOE_CPU_KERNEL_BLOCKING_H_

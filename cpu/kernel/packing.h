@@ -26,8 +26,9 @@ JAX_MOE_INLINE void TransposeSquare(Word* to, Row row, int stride) {
   for (int i = 0; i < Isa::kLanes; ++i) square[i] = row(i);
   Isa::Transpose(square);
   JAX_MOE_UNROLL
-  for (int i = 0; i < Isa::kLanes; ++i)
+  for (int i = 0; i < Isa::kLanes; ++i) {
     StoreBits<Isa>(to + i * stride, square[i]);
+  }
 }
 
 // Gathers `depth` values of each of the task's rows, from `first_k` on, as

@@ -34,7 +34,7 @@ class TileMultiplier {
 
   static constexpr int kTicks = 4;
   static constexpr int kDecodeTicks = 0;
-  static constexpr int kPrefetchStreams = 16;  // Fewer are slower on Xeons.
+  static constexpr int kPrefetchStreams = 16;  // The best of 1 to 16 on a Xeon.
 
   explicit TileMultiplier(int rows)
       : strip_rows_(kInPlace ? kStripRows
@@ -65,8 +65,7 @@ class TileMultiplier {
   JAX_MOE_INLINE void MultiplyAndDecode(const PanelProduct& product, bool tall,
                                         const PanelSource<Format>& next,
                                         Prefetcher& prefetcher) {
-    // The vector units are idle while the tiles work, so each step of the panel
-    // is replaced as soon as the tiles have loaded it.
+    // Each step of the panel is replaced as soon as the tiles have loaded it.
     const int overlapped = next.columns < kPanelColumns
                                ? 0
                                : Min(next.depth / kStepDepth<Format>,

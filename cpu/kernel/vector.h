@@ -179,7 +179,12 @@ struct GenericIsa {
 
 template <int kDistance, typename V, int... kLane>
 JAX_MOE_INLINE V SwapLanes(V values, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
   return __builtin_shufflevector(values, values, (kLane ^ kDistance)...);
+#else  // GCC has that only from version 12 on.
+  using Lanes = decltype(values < values);
+  return __builtin_shuffle(values, Lanes{(kLane ^ kDistance)...});
+#endif
 }
 
 // Joins all the lanes, and leaves the result in each.
