@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import signal
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -78,14 +79,19 @@ def compare(
     ceilings, failed = None, False
     results: dict[Cell, dict[str, Any]] = {cell: {} for cell in cells}
     jobs = {"ceilings": gauge, **contenders}
-    for name, cell, result in workers.run(jobs, cells, args.setup_timeout, args.timeout):
-        if isinstance(result, str):
-            failed = True
-            print(f"{name} failed on {cell.label()}: {result}", file=sys.stderr)
-        if isinstance(result, table.Ceilings):
-            ceilings = result
-        elif name in contenders:
-            results[cell][name] = result
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        for name, cell, result in workers.run(jobs, cells, args.setup_timeout, args.timeout):
+            if isinstance(result, str):
+                failed = True
+                print(f"{name} failed on {cell.label()}: {result}", file=sys.stderr)
+            if isinstance(result, table.Ceilings):
+                ceilings = result
+            elif name in contenders:
+                results[cell][name] = result
+    except KeyboardInterrupt:
+        failed = True
+        print("interrupted: the table is partial", file=sys.stderr)
 
     print(f"{ceilings or args.device}. {args.dtype}, microseconds.\n")
     print(table.render(results, contenders, ceilings))

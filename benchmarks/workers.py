@@ -107,7 +107,9 @@ def run(
         for worker in workers:
             worker.receive(start + setup_timeout - time.monotonic())
         print(f"prepared in {time.monotonic() - start:.0f} s", file=sys.stderr)
-        for worker in workers:
+        # Those that are compared run close together, as a host's speed drifts.
+        groups = [cell.group for cell in cells]
+        for worker in sorted(workers, key=lambda worker: groups.index(worker.cells[0].group)):
             for cell, result in worker.measure(timeout):
                 yield worker.name, cell, result
         print(f"finished in {time.monotonic() - start:.0f} s", file=sys.stderr)
