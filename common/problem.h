@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "common/encoding.h"
 #include "common/portability.h"
 
 namespace jax_moe {
@@ -111,6 +112,9 @@ struct MoeProblem {
   const float* weights;          // Read with WeightOf.
   void* y;                       // [tokens, output]
   WeightsBy weights_by;
+  // Quantized matrices are [out, in], whatever `transposed` says. Gate and up
+  // are both plain or have the same code.
+  Encoding gate_encoding = {}, up_encoding = {}, down_encoding = {};
 };
 
 // How the products of `ragged_dot` and `grouped_gemm` are taken.
@@ -135,6 +139,7 @@ struct RaggedDotProblem {
   const int32_t* group_sizes;   // [groups]
   const int32_t* group_offset;  // Null for 0.
   void* result;                 // [rows, out]
+  Encoding rhs_encoding = {};
 };
 
 struct Product {

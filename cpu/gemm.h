@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "common/encoding.h"
 #include "common/portability.h"
 #include "common/problem.h"
 
@@ -38,18 +39,50 @@ struct Rows {
 };
 
 // One matrix, or a gate and an up matrix that multiply the same rows. They have
-// the rows' dtype and are [k, n], or [n, k] when transposed.
+// the rows' dtype and are [k, n], or [n, k] when transposed. Quantized ones are
+// transposed, and have their stride in bytes.
 struct Weights {
   const void* data[2];
   int64_t stride;
   bool transposed;
+  Encoding encodings[2] = {};
+
+  JAX_MOE_INLINE bool quantized() const { return encodings[0].quantized(); }
+
+  // Of one weight, beside rows of `dtype`.
+  JAX_MOE_INLINE int Bits(DType dtype) const {
+    return quantized() ? BitsOf(encodings[0].code) : 8 * SizeOf(dtype);
+  }
 
   JAX_MOE_INLINE int matrices() const { return data[1] ? 2 : 1; }
 
   JAX_MOE_INLINE int64_t Offset(int64_t k, int64_t column) const {
     return transposed ? column * stride + k : k * stride + column;
   }
+
+  JAX_MOE_INLINE const void* At(int matrix, DType dtype, int64_t k,
+                                int64_t column) const {
+    if (!quantized()) return Advance(data[matrix], dtype, Offset(k, column));
+    return static_cast<const std::byte*>(data[matrix]) +
+           Offset(BytesOf(encodings[0].code, k), column);
+  }
 };
+
+// One matrix of a stack, from `column` on.
+inline Weights MatrixOf(const Matrices& stack, Encoding encoding, DType dtype,
+                        bool transposed, int64_t matrix, int column = 0) {
+  const int64_t offset = matrix * stack.matrix_stride;
+  const void* data = static_cast<const std::byte*>(stack.data) +
+                     offset * (encoding.quantized() ? 1 : SizeOf(dtype));
+  if (encoding.quantized()) {
+    encoding.scales = encoding.ScaleAt(matrix * encoding.matrix_stride);
+    encoding.first_row += column;
+  }
+  Weights weights = {
+      {data}, stack.row_stride, transposed || encoding.quantized(), {encoding}};
+  weights.data[0] = weights.At(0, dtype, 0, column);
+  return weights;
+}
 
 // out = scale_after * activation(scale_before * sums + bias), where a null
 // member skips its step. Scales have one value a row.

@@ -20,9 +20,10 @@ double Cost(const Gemm& gemm) {
   // The arithmetic for this many rows takes as long as reading the weights.
   constexpr int kBalanceRows = 48;
   const double rows = gemm.m, columns = 1.0 * gemm.n * gemm.weights.matrices();
-  return SizeOf(gemm.rows.dtype) *
-         (columns * gemm.k * (1 + rows / kBalanceRows) +
-          rows * (columns + gemm.k));
+  const int size = SizeOf(gemm.rows.dtype);
+  const double stored = gemm.weights.Bits(gemm.rows.dtype) / (8.0 * size);
+  return size * (columns * gemm.k * (stored + rows / kBalanceRows) +
+                 rows * (columns + gemm.k));
 }
 
 Cut CutInto(int64_t pieces, int64_t length, int multiple) {

@@ -171,7 +171,13 @@ class Layer {
   }
 
   Gemm GateAndUp(const Group& group) const {
-    const Matrices& first = shape_.gated ? problem_.gate : problem_.up;
+    const Weights up = MatrixOf(problem_.up, problem_.up_encoding, group, 0);
+    Weights weights = up;
+    if (shape_.gated) {
+      weights = MatrixOf(problem_.gate, problem_.gate_encoding, group, 0);
+      weights.data[1] = up.data[0];
+      weights.encodings[1] = up.encodings[0];
+    }
     const int n = shape_.intermediate;
     const Bias up_bias = BiasOf(problem_.up_bias, group, n, 0);
     return {
@@ -180,10 +186,7 @@ class Layer {
         .k = shape_.hidden,
         .rows = {problem_.x, shape_.dtype, shape_.hidden,
                  scratch_.row_tokens + group.first_row},
-        .weights = {{MatrixOf(first, group),
-                     shape_.gated ? MatrixOf(problem_.up, group) : nullptr},
-                    first.row_stride,
-                    problem_.transposed},
+        .weights = weights,
         .epilogue = {.out = RowsOf<void>(scratch_.activations,
                                          scratch_.activation_stride, group),
                      .scale_before =
@@ -198,9 +201,6 @@ class Layer {
   }
 
   Gemm Down(const Group& group, int column, int columns) const {
-    Weights weights = {{}, problem_.down.row_stride, problem_.transposed};
-    weights.data[0] = Advance(MatrixOf(problem_.down, group), shape_.dtype,
-                              weights.Offset(0, column));
     const Rows<void> y = {problem_.y, shape_.dtype, shape_.output,
                           scratch_.row_tokens + group.first_row};
     return {
@@ -209,7 +209,8 @@ class Layer {
         .k = shape_.intermediate,
         .rows = RowsOf<const void>(scratch_.activations,
                                    scratch_.activation_stride, group),
-        .weights = weights,
+        .weights =
+            MatrixOf(problem_.down, problem_.down_encoding, group, column),
         .epilogue = {.out = direct()
                                 ? y
                                 : RowsOf<void>(scratch_.results,
@@ -253,9 +254,10 @@ class Layer {
     return topology_.NodeOfExpert(group.expert, shape_.experts);
   }
 
-  const void* MatrixOf(const Matrices& stack, const Group& group) const {
-    return Advance(stack.data, shape_.dtype,
-                   held_.Matrix(group.expert) * stack.matrix_stride);
+  Weights MatrixOf(const Matrices& stack, const Encoding& encoding,
+                   const Group& group, int column) const {
+    return cpu::MatrixOf(stack, encoding, shape_.dtype, problem_.transposed,
+                         held_.Matrix(group.expert), column);
   }
 
   Bias BiasOf(Bias bias, const Group& group, int64_t width, int column) const {

@@ -23,10 +23,13 @@ int64_t ResultBytes(const ProductOptions& options, const Product& product) {
   return int64_t{product.rows} * product.out * SizeOf(options.out_dtype);
 }
 
-// Product i has matrix `matrices[i]` of a stack of `stack_size`.
+// Product i has matrix `matrices[i]` of a stack of `stack_size`, and
+// `weights_of(i)` finds it.
+template <typename WeightsOf>
 void MultiplyAll(const ProductOptions& options,
                  const std::vector<Product>& products,
-                 const std::vector<int>& matrices, int stack_size) {
+                 const std::vector<int>& matrices, int stack_size,
+                 WeightsOf weights_of) {
   int64_t result_bytes = 0;
   for (const Product& product : products) {
     result_bytes += ResultBytes(options, product);
@@ -39,7 +42,7 @@ void MultiplyAll(const ProductOptions& options,
          .n = out,
          .k = in,
          .rows = {lhs, options.dtype, in},
-         .weights = {{rhs}, options.transposed ? in : out, options.transposed},
+         .weights = weights_of(gemms.size()),
          .epilogue = {.out = {result, options.out_dtype, out},
                       .bypass_cache = result_bytes > kMaxCachedBytes},
          .node =
@@ -79,16 +82,17 @@ void Backend::RaggedDot(const RaggedDotProblem& problem, void* /*scratch*/) {
       if (products.empty()) first_held = row;
       last_held = row + rows;
       matrices.push_back(matrix);
-      products.push_back({lhs.At(row, 0),
-                          Advance(problem.rhs.data, options.dtype,
-                                  matrix * problem.rhs.matrix_stride),
-                          result.At(row, 0), rows, problem.in, problem.out});
+      products.push_back({lhs.At(row, 0), problem.rhs.data, result.At(row, 0),
+                          rows, problem.in, problem.out});
     }
     row += rows;
   }
   ZeroRows(result, 0, first_held);
   ZeroRows(result, last_held, problem.rows);
-  MultiplyAll(options, products, matrices, problem.matrices);
+  MultiplyAll(options, products, matrices, problem.matrices, [&](size_t i) {
+    return MatrixOf(problem.rhs, problem.rhs_encoding, options.dtype,
+                    options.transposed, matrices[i]);
+  });
 }
 
 void Backend::GroupedGemm(const GroupedGemmProblem& problem,
@@ -100,7 +104,14 @@ void Backend::GroupedGemm(const GroupedGemmProblem& problem,
   FaultIn(results);
   std::vector<int> matrices(problem.products.size());
   std::iota(matrices.begin(), matrices.end(), 0);
-  MultiplyAll(problem.options, problem.products, matrices, matrices.size());
+  MultiplyAll(problem.options, problem.products, matrices, matrices.size(),
+              [&](size_t i) -> Weights {
+                const Product& product = problem.products[i];
+                const bool transposed = problem.options.transposed;
+                return {{product.rhs},
+                        transposed ? product.in : product.out,
+                        transposed};
+              });
 }
 
 }  // namespace jax_moe::cpu

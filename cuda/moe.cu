@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <stdexcept>
 
 #include "common/arena.h"
 #include "cuda/backend.h"
@@ -80,6 +81,9 @@ size_t Backend::MoeScratchBytes(const MoeShape& shape) {
 }
 
 void Backend::Moe(cudaStream_t stream, const MoeProblem& problem, void* base) {
+  if (problem.up_encoding.quantized() || problem.down_encoding.quantized()) {
+    throw std::invalid_argument(kNoDecoders);
+  }
   const MoeShape& shape = problem.shape;
   const Scratch scratch(shape, base);
   Chain chain(stream);

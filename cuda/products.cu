@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <stdexcept>
 
 #include "common/arena.h"
 #include "cuda/backend.h"
@@ -25,6 +26,9 @@ size_t Backend::RaggedDotScratchBytes(int) {
 
 void Backend::RaggedDot(cudaStream_t stream, const RaggedDotProblem& problem,
                         void* scratch) {
+  if (problem.rhs_encoding.quantized()) {
+    throw std::invalid_argument(kNoDecoders);
+  }
   const ProductOptions& options = problem.options;
   Gemm gemm = {.dtype = options.dtype,
                .transposed = options.transposed,

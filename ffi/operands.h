@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <initializer_list>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -31,6 +32,7 @@ class Operand {
   Operand(xla::ffi::AnyBuffer buffer, const char* name)
       : buffer_(buffer), name_(name) {}
 
+  const char* name() const { return name_; }
   size_t rank() const { return buffer_.dimensions().size(); }
   int64_t size() const { return buffer_.element_count(); }
 
@@ -50,6 +52,10 @@ class Operand {
   }
 
   void* Data(DType wanted, std::initializer_list<int64_t> shape) const {
+    return Data(wanted, std::span(shape));
+  }
+
+  void* Data(DType wanted, std::span<const int64_t> shape) const {
     Require(dtype() == wanted, name_, "has the wrong dtype");
     return Data(shape);
   }
@@ -63,6 +69,11 @@ class Operand {
     return static_cast<int32_t*>(Data(shape));
   }
 
+  void* Bytes(xla::ffi::DataType wanted, std::span<const int64_t> shape) const {
+    Require(buffer_.element_type() == wanted, name_, "has the wrong dtype");
+    return Data(shape);
+  }
+
   void* Scratch(size_t bytes) const {
     Require(buffer_.element_type() == xla::ffi::U8 &&
                 buffer_.element_count() >= bytes,
@@ -71,7 +82,7 @@ class Operand {
   }
 
  private:
-  void* Data(std::initializer_list<int64_t> shape) const {
+  void* Data(std::span<const int64_t> shape) const {
     Require(std::ranges::equal(buffer_.dimensions(), shape), name_,
             "has the wrong shape");
     return buffer_.untyped_data();

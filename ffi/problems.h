@@ -1,5 +1,9 @@
 // Translates custom calls into problems, throwing std::invalid_argument on a
 // malformed one. A question mark below marks an optional operand.
+//
+// Matrices NAME that come with NAME_scales are quantized, as in
+// common/encoding.h, and bring the int32 attributes NAME_format, NAME_block_out
+// and NAME_block_in.
 
 #ifndef JAX_MOE_FFI_PROBLEMS_H_
 #define JAX_MOE_FFI_PROBLEMS_H_
@@ -16,13 +20,14 @@ RouteProblem ParseRoute(Call& call);
 
 // (x [T,H], ids [T,k], weights [T,k], down [L,E,I,N], gate [L,E,H,I]?,
 //  up [L,E,H,I]?, gate_up [L,E,H,2I]?, gate_bias [L,E,I]?, up_bias [L,E,I]?,
-//  down_bias [L,E,N]?, expert_offset []?, layer []?) -> (y [T,N], scratch)
+//  down_bias [L,E,N]?, expert_offset []?, layer []?, down_scales?,
+//  gate_scales?, up_scales?, gate_up_scales?) -> (y [T,N], scratch)
 // int32 present, activation; float alpha, limit, up_offset; bool transposed,
 // weight_on_input, full_precision. `transposed` swaps the matrices' axes.
 // The weights may also be [E], one an expert, or [], one for all.
 MoeProblem ParseMoe(Call& call);
 
-// (lhs [M,K], rhs [G,K,N], group_sizes [S], group_offset []?)
+// (lhs [M,K], rhs [G,K,N], group_sizes [S], group_offset []?, rhs_scales?)
 //     -> (result [M,N], scratch)
 // int32 present; bool transposed, full_precision.
 RaggedDotProblem ParseRaggedDot(Call& call);

@@ -21,6 +21,16 @@ struct AmxModel : GenericIsa<16> {
     for (int i = 0; i < 2; ++i) pairs[i] = Extend(a[i]) | Extend(b[i]) << 16;
   }
 
+  static Words RoundToPairs(Floats low, Floats high) {
+    return RoundToBF16(low) | RoundToBF16(high) << 16;
+  }
+
+  static Shorts LookUp(Shorts table, Shorts indices) {
+    Shorts result;
+    for (int i = 0; i < 2 * kLanes; ++i) result[i] = table[indices[i] % 32];
+    return result;
+  }
+
   static JAX_MOE_INLINE Floats DotPairs(Floats sums, Words a, Words b) {
     sums += Floats(a & 0xffff0000) * Floats(b & 0xffff0000);
     return sums + Floats(a << 16) * Floats(b << 16);

@@ -2,6 +2,8 @@
 
 #include <immintrin.h>
 
+#include <cstdint>
+
 #include "cpu/kernel/table.h"
 #include "cpu/kernel/vector.h"
 #include "cpu/kernels.h"
@@ -22,6 +24,10 @@ struct Avx2 : GenericIsa<8> {
 
   static JAX_MOE_INLINE Words Extend(Halves halves) {
     return Words(_mm256_cvtepu16_epi32(__m128i(halves)));
+  }
+
+  static JAX_MOE_INLINE Words ExtendBytes(Bytes bytes) {
+    return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(int64_t(bytes))));
   }
 
   static JAX_MOE_INLINE Halves ToBF16(Floats values) {

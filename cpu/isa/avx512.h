@@ -31,6 +31,16 @@ struct Avx512Vectors : GenericIsa<16> {
   }
 
   template <typename V>
+  static JAX_MOE_INLINE V LoadOddPart(const void* from, int bytes) {
+    const uint64_t mask = ~uint64_t{0} >> (64 - bytes);
+    if constexpr (sizeof(V) == 64) {
+      return V(_mm512_maskz_loadu_epi8(mask, from));
+    } else {
+      return V(_mm_maskz_loadu_epi8(mask, from));
+    }
+  }
+
+  template <typename V>
   static JAX_MOE_INLINE void StorePart(void* to, V value, int bytes) {
     if constexpr (sizeof(V) == 64) {
       _mm512_mask_storeu_epi16(to, Mask(bytes), __m512i(value));
@@ -51,6 +61,10 @@ struct Avx512Vectors : GenericIsa<16> {
 
   static JAX_MOE_INLINE Words Extend(Halves halves) {
     return Words(_mm512_cvtepu16_epi32(__m256i(halves)));
+  }
+
+  static JAX_MOE_INLINE Words ExtendBytes(Bytes bytes) {
+    return Words(_mm512_cvtepu8_epi32(__m128i(bytes)));
   }
 
   static JAX_MOE_INLINE Halves ToBF16(Floats values) {
@@ -96,6 +110,11 @@ struct Avx512Vectors : GenericIsa<16> {
     return _mm512_permutexvar_ps(__m512i(sources), values);
   }
 
+  // Only the low five bits of an index count.
+  static JAX_MOE_INLINE Shorts LookUp(Shorts table, Shorts indices) {
+    return Shorts(_mm512_permutexvar_epi16(__m512i(indices), __m512i(table)));
+  }
+
   // The subtraction is spelt out so that it cannot fuse with a product in `x`,
   // which would leave the exponent just short of a whole number.
   template <typename Series>
@@ -128,6 +147,13 @@ struct Avx512Bf16Vectors : Avx512Vectors {
 
   static JAX_MOE_INLINE Floats PairToBF16(Floats low, Floats high) {
     return Floats(_mm512_cvtne2ps_pbh(high, low));
+  }
+
+  static JAX_MOE_INLINE Words RoundToPairs(Floats low, Floats high) {
+    constexpr Words kLane = {0, 1, 2,  3,  4,  5,  6,  7,
+                             8, 9, 10, 11, 12, 13, 14, 15};
+    return Words(LookUp(Shorts(PairToBF16(low, high)),
+                        Shorts(kLane | (kLane + kLanes) << 16)));
   }
 
   // Unpacking works within 128 bits, so the inputs are spread out first.

@@ -38,7 +38,9 @@ class Blocking {
       : task_(task), weights_(task.gemm->weights) {
     // The panel's depth decides how sums round, so it depends on the product
     // and not on how that was cut into tasks.
-    int steps = weights_.transposed ? kTransposedMinSteps : kMinSteps;
+    int steps = weights_.quantized()  ? kQuantizedMinSteps
+                : weights_.transposed ? kTransposedMinSteps
+                                      : kMinSteps;
     while (steps < Multiplier::kMaxPanelSteps &&
            steps * kRowsPerStep < task.gemm->m) {
       steps *= 2;
@@ -56,8 +58,8 @@ class Blocking {
     // A block is long in the direction in which the weights are contiguous.
     const int elements =
         (weights_.transposed || task.rows > kManyRows ? kSmallBlockBytes
-                                                      : kBlockBytes) /
-        sizeof(Element);
+                                                      : kBlockBytes) *
+        8 / weights_.Bits(task.gemm->rows.dtype);
     const int narrowest =
         weights_.transposed ? kPanelColumns : Max(task.columns, kPanelColumns);
     block_depth_ =
@@ -93,18 +95,26 @@ class Blocking {
     return BlockAt(0, 0, k + depth);
   }
 
-  PanelSource<Format> PanelAt(int matrix, int k, int column) const {
-    return {WeightsAt(matrix, k, column), weights_.stride, weights_.transposed,
-            Min(kPanelColumns, task_.columns - column),
+  Block PanelAt(int matrix, int k, int column) const {
+    return {matrix, column, Min(kPanelColumns, task_.columns - column), k,
             Min(panel_depth_, task_.depth - k)};
   }
 
+  // Empty for no panel, and for one that QuantizedPanel decodes.
+  PanelSource<Format> SourceOf(const Block& panel) const {
+    if (panel.depth <= 0 || weights_.quantized()) return {};
+    return {WeightsAt(panel.matrix, panel.k, panel.column), weights_.stride,
+            weights_.transposed, panel.columns, panel.depth};
+  }
+
   const Element* WeightsAt(int matrix, int k, int column) const {
-    return static_cast<const Element*>(weights_.data[matrix]) +
-           weights_.Offset(task_.first_k + k, task_.first_column + column);
+    return static_cast<const Element*>(
+        weights_.At(matrix, task_.gemm->rows.dtype, task_.first_k + k,
+                    task_.first_column + column));
   }
 
   void ListWeights(const Block& block, Prefetcher& prefetcher) const {
+    if (weights_.quantized()) return ListQuantized(block, prefetcher);
     int rows = weights_.transposed ? block.columns : block.depth;
     int length = weights_.transposed ? block.depth : block.columns;
     const int64_t stride = weights_.stride;
@@ -155,7 +165,30 @@ class Blocking {
   static constexpr int kManyRows = 128;
   static constexpr int kMinSteps = 2;
   static constexpr int kTransposedMinSteps = 4;
+  static constexpr int kQuantizedMinSteps = 8;  // Whole spans of any code.
   static constexpr int kRowsPerStep = 8;
+
+  // A column's first block brings all its scales.
+  void ListQuantized(const Block& block, Prefetcher& prefetcher) const {
+    const Encoding& encoding = weights_.encodings[block.matrix];
+    if (block.k == 0) {
+      const int column = task_.first_column + block.column;
+      const int64_t first = encoding.ScaleRow(column);
+      const int64_t end =
+          encoding.ScaleRow(column + block.columns - 1) + encoding.row_stride;
+      prefetcher.Add(
+          1, Min((end - first) * SizeOf(encoding.scale_type), kSmallBlockBytes),
+          [&](int) { return encoding.ScaleAt(first); });
+    }
+    const auto* first = reinterpret_cast<const char*>(
+        WeightsAt(block.matrix, block.k, block.column));
+    const int64_t stride = weights_.stride;
+    const int bytes = BytesOf(encoding.code, block.depth);
+    // Whole columns follow one another, and are fetched a panel at a time.
+    const int joined = bytes == stride ? kPanelColumns : 1;
+    prefetcher.Add(CeilDiv(block.columns, joined), bytes * joined,
+                   [=](int row) { return first + row * joined * stride; });
+  }
 
   Block BlockAt(int matrix, int column, int k) const {
     return {matrix, column, Min(block_columns_, task_.columns - column), k,

@@ -12,6 +12,7 @@
 #include "cpu/kernel/multipliers.h"
 #include "cpu/kernel/packing.h"
 #include "cpu/kernel/prefetcher.h"
+#include "cpu/kernel/quantized_panel.h"
 #include "cpu/kernel/vector.h"
 #include "cpu/workspace.h"
 
@@ -35,7 +36,9 @@ class PanelGemm {
       Prefetcher opening(workspace_, Multiplier::kPrefetchStreams);
       if (!task_.previewed) blocking_.ListWeights(blocking_.First(), opening);
       opening.Pace(1);
-      blocking_.PanelAt(0, 0, 0).DecodeFrom(0, workspace_.panel, opening);
+      const Block first = blocking_.PanelAt(0, 0, 0);
+      blocking_.SourceOf(first).DecodeFrom(0, workspace_.panel, opening);
+      DecodeIfQuantized(first, opening);
     }
 
     for (Block block = blocking_.First(), next; block.depth > 0; block = next) {
@@ -57,7 +60,8 @@ class PanelGemm {
       }
       prefetcher.Pace(CeilDiv(block.columns, kPanelColumns) *
                       CeilDiv(block.depth, kStep) *
-                      (Multiplier::kDecodeTicks +
+                      ((weights_.quantized() ? Quantized::kTicks
+                                             : Multiplier::kDecodeTicks) +
                        Multiplier::kTicks * CeilDiv(task_.rows, call_rows_)));
       MultiplyBlock(block, next, prefetcher);
     }
@@ -68,6 +72,14 @@ class PanelGemm {
   using Isa = typename Format::Isa;
   static constexpr bool kInPlace = Multiplier::kInPlace;
   static constexpr int kStep = kStepDepth<Format>;
+
+  using Quantized = QuantizedPanel<Isa, Format::kDepth>;
+
+  JAX_MOE_INLINE void DecodeIfQuantized(Block panel, Prefetcher& prefetcher) {
+    if (kInPlace || !weights_.quantized() || panel.depth <= 0) return;
+    panel.column += task_.first_column;
+    Quantized::Decode(*task_.gemm, panel, workspace_.panel, prefetcher);
+  }
 
   // Finished sums give their place to the next, which keeps it in the cache.
   float* SumsOf(const Block& block, int column) const {
@@ -92,7 +104,7 @@ class PanelGemm {
         depth =
             kInPlace ? block.depth : Min(blocking_.panel_depth(), last_k - k);
         const bool deeper = k + depth < last_k;
-        const PanelSource<Format> next =
+        const Block next =
             deeper ? blocking_.PanelAt(block.matrix, k + depth, column)
             : column + kPanelColumns < last_column
                 ? blocking_.PanelAt(block.matrix, block.k,
@@ -100,7 +112,7 @@ class PanelGemm {
             : next_block.depth > 0
                 ? blocking_.PanelAt(next_block.matrix, next_block.k,
                                     next_block.column)
-                : PanelSource<Format>{};
+                : Block{};
 
         MultiplyPanel(
             {.packed = workspace_.rows + (k - start) / kStep * kStripStep,
@@ -116,7 +128,8 @@ class PanelGemm {
              .resume = one_call && k > block.k,
              .suspend = one_call && deeper,
              .ends_k = k + depth == task_.depth},
-            block.matrix, column, next, prefetcher);
+            block.matrix, column, blocking_.SourceOf(next), prefetcher);
+        DecodeIfQuantized(next, prefetcher);
       }
     }
   }

@@ -18,26 +18,57 @@
 namespace jax_moe::cpu {
 
 inline constexpr int kMaxStreamRows = 4;
+inline constexpr int kChunkDepth = 1 << 15;  // Of the rows, packed at once.
+inline constexpr int kAheadBytes = 2048;     // Fetched, in each stream.
+static_assert(kMaxStreamRows * kChunkDepth <= Workspace::kRowWords);
+
+// All of a task's sums, from zero, as [panel][matrix][row][kPanelColumns].
+template <typename Isa>
+class StreamSums {
+ public:
+  JAX_MOE_INLINE StreamSums(const Task& task, Workspace& workspace)
+      : task_(task),
+        sums_(workspace.sums),
+        rows_(task.rows),
+        column_sums_(task.gemm->weights.matrices() * task.rows) {
+    memset(sums_, 0,
+           RoundUp(task.columns, kPanelColumns) * column_sums_ * sizeof(float));
+  }
+
+  JAX_MOE_INLINE float& At(int matrix, int row, unsigned column) const {
+    const unsigned lane = column % kPanelColumns;
+    return sums_[(column - lane) * column_sums_ +
+                 (matrix * rows_ + row) * kPanelColumns + lane];
+  }
+
+  JAX_MOE_INLINE void Emit() const {
+    for (int column = 0; column < task_.columns; column += kPanelColumns) {
+      cpu::Emit<Isa>(
+          task_, {0, rows_, column, &At(0, 0, column), rows_ * kPanelColumns});
+    }
+  }
+
+ private:
+  const Task& task_;
+  float* const sums_;
+  const int rows_;
+  const int column_sums_;
+};
 
 template <typename Format, int kRows>
 class StreamGemm {
  public:
   StreamGemm(const Task& task, Workspace& workspace)
       : task_(task),
+        all_sums_(task, workspace),
         weights_(task.gemm->weights),
         packed_(workspace.rows),
         sums_(workspace.sums),
         column_sums_(weights_.matrices() * kRows) {}
 
   void Run() {
-    memset(
-        sums_, 0,
-        RoundUp(task_.columns, kPanelColumns) * column_sums_ * sizeof(float));
     IsNarrow() ? StreamNarrow() : StreamChunks();
-    for (int column = 0; column < task_.columns; column += kPanelColumns) {
-      Emit<Isa>(task_,
-                {0, kRows, column, sums_ + column * column_sums_, kMatrixSums});
-    }
+    all_sums_.Emit();
   }
 
  private:
@@ -46,15 +77,12 @@ class StreamGemm {
   using Floats = typename Isa::Floats;
   using Words = typename Isa::Words;
 
-  static constexpr int kChunkDepth = 1 << 15;
   static constexpr int kMatrixSums = kRows * kPanelColumns;
   static constexpr int kLineElements = kLineBytes / sizeof(Element);
   static constexpr int kDepthStreams = 4;
   // As many as leave the dot products in registers.
   static constexpr int kColumnStreams =
       kRows * 4 <= 2 * Isa::kRegisterRows ? 4 : 2;
-  static constexpr int kAheadBytes = 2048;  // In each stream.
-  static_assert(kRows * kChunkDepth <= Workspace::kRowWords);
 
   JAX_MOE_INLINE const Element* WeightsAt(int matrix, int k) const {
     return static_cast<const Element*>(weights_.data[matrix]) +
@@ -248,6 +276,7 @@ class StreamGemm {
   }
 
   const Task& task_;
+  const StreamSums<Isa> all_sums_;
   const Weights& weights_;
   uint32_t* const packed_;
   float* const sums_;      // [panel][matrix][row][kPanelColumns]

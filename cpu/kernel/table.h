@@ -9,6 +9,7 @@
 #include "cpu/kernel/formats.h"
 #include "cpu/kernel/multipliers.h"
 #include "cpu/kernel/panel_gemm.h"
+#include "cpu/kernel/quantized_stream.h"
 #include "cpu/kernel/row_functions.h"
 #include "cpu/kernel/stream_gemm.h"
 #include "cpu/kernel/tile_multiplier.h"
@@ -22,6 +23,9 @@ void MultiplyWith(const Task& task, TaskQueue& queue, Workspace& workspace) {
   if (task.gemm->m > kMaxStreamRows) {
     return PanelGemm<Multiplier>(task, workspace).Run(queue);
   }
+  if (task.gemm->weights.quantized()) {
+    return StreamQuantized<typename Multiplier::Isa>(task, workspace);
+  }
   WithConstant<kMaxStreamRows>(task.rows, [&](auto rows) {
     StreamGemm<typename Multiplier::Format, rows.value>(task, workspace).Run();
   });
@@ -30,8 +34,8 @@ void MultiplyWith(const Task& task, TaskQueue& queue, Workspace& workspace) {
 // Whether tiles can load the weights where they lie. With nothing to decode,
 // they outrun the streams from two rows on.
 JAX_MOE_INLINE bool ReadsInPlace(const Gemm& gemm) {
-  return gemm.weights.transposed && gemm.m > 1 && gemm.n % kPanelColumns == 0 &&
-         gemm.k % (2 * kStepWords) == 0;
+  return gemm.weights.transposed && !gemm.weights.quantized() && gemm.m > 1 &&
+         gemm.n % kPanelColumns == 0 && gemm.k % (2 * kStepWords) == 0;
 }
 
 // An Isa with `Tiles` multiplies bfloat16 on them, and one with `DotPairs` in

@@ -78,7 +78,10 @@ struct GenericIsa {
   static constexpr int kLanes = kWidth;
   using Floats = typename Vector<float, kWidth>::Type;
   using Words = typename Vector<uint32_t, kWidth>::Type;
+  using Ints = typename Vector<int32_t, kWidth>::Type;
+  using Shorts = typename Vector<uint16_t, 2 * kWidth>::Type;
   using Halves = typename Vector<uint16_t, kWidth>::Type;
+  using Bytes = typename Vector<uint8_t, kWidth>::Type;
 
   // Rows of the register kernel, which keeps two vectors of sums for each.
   // With its operands that fills 16 registers.
@@ -107,6 +110,10 @@ struct GenericIsa {
 
   static JAX_MOE_INLINE Words Extend(Halves halves) {
     return __builtin_convertvector(halves, Words);
+  }
+
+  static JAX_MOE_INLINE Words ExtendBytes(Bytes bytes) {
+    return __builtin_convertvector(bytes, Words);
   }
 
   static JAX_MOE_INLINE Halves ToBF16(Floats values) {
@@ -145,10 +152,11 @@ struct GenericIsa {
     }
   }
 
+  // Only the low bits of a source count.
   static JAX_MOE_INLINE Floats Permute(Floats values, Words sources) {
     Floats result;
     for (int lane = 0; lane < kLanes; ++lane)
-      result[lane] = values[sources[lane]];
+      result[lane] = values[sources[lane] % kLanes];
     return result;
   }
 
@@ -177,14 +185,23 @@ struct GenericIsa {
   }
 };
 
-template <int kDistance, typename V, int... kLane>
-JAX_MOE_INLINE V SwapLanes(V values, std::integer_sequence<int, kLane...>) {
+// Lane i is lane (i * kStride) ^ kFlip of `low` followed by `high`.
+template <int kStride, int kFlip, typename V, int... kLane>
+JAX_MOE_INLINE V PickLanes(V low, V high,
+                           std::integer_sequence<int, kLane...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(values, values, (kLane ^ kDistance)...);
+  return __builtin_shufflevector(low, high, (kLane * kStride ^ kFlip)...);
 #else  // GCC has that only from version 12 on.
-  using Lanes = decltype(values < values);
-  return __builtin_shuffle(values, Lanes{(kLane ^ kDistance)...});
+  using Lanes = decltype(low < high);
+  return __builtin_shuffle(low, high, Lanes{(kLane * kStride ^ kFlip)...});
 #endif
+}
+
+// The even or the odd lanes of `low`, then those of `high`.
+template <typename Isa, int kOdd, typename V>
+JAX_MOE_INLINE V EverySecond(V low, V high) {
+  return PickLanes<2, kOdd>(low, high,
+                            std::make_integer_sequence<int, Isa::kLanes>{});
 }
 
 // Joins all the lanes, and leaves the result in each.
@@ -196,7 +213,7 @@ JAX_MOE_INLINE typename Isa::Floats JoinLanes(typename Isa::Floats values,
   } else {
     constexpr std::make_integer_sequence<int, Isa::kLanes> kAll;
     return JoinLanes<Isa, kDistance / 2>(
-        join(values, SwapLanes<kDistance>(values, kAll)), join);
+        join(values, PickLanes<1, kDistance>(values, values, kAll)), join);
   }
 }
 

@@ -5,11 +5,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <random>
 #include <vector>
 
+#include "common/encoding.h"
 #include "common/problem.h"
 #include "cpu/backend.h"
+#include "cpu/test/random_codes.h"
 
 namespace jax_moe::cpu {
 
@@ -18,7 +21,8 @@ class RandomLayer {
  public:
   using Array = std::vector<std::byte>;
 
-  explicit RandomLayer(int seed) : random_(seed) {
+  explicit RandomLayer(int seed, std::optional<Code> code = {})
+      : random_(seed) {
     const DType dtype = seed % 5 == 0   ? DType::kF16
                         : seed % 7 == 0 ? DType::kF32
                                         : DType::kBF16;
@@ -32,8 +36,14 @@ class RandomLayer {
               hidden, intermediate, hidden,     seed % 4 != 0};
     transposed_ = seed % 2;
     x_ = Values(tokens * hidden);
-    for (Array& stack : stacks_) {
-      stack = Values(kExperts * hidden * intermediate);
+    for (const Projection projection : {kGate, kUp, kDown}) {
+      const int in = projection == kDown ? intermediate : hidden;
+      if (code) {
+        codes_.emplace_back(*code, kExperts, in, hidden + intermediate - in,
+                            random_);
+      } else {
+        stacks_[projection] = Values(kExperts * hidden * intermediate);
+      }
     }
     // The last expert is not held.
     const Array logits = Values(tokens * (kExperts + 1));
@@ -55,6 +65,11 @@ class RandomLayer {
     problem.gate = Stack(kGate, shape_.hidden, shape_.intermediate);
     problem.up = Stack(kUp, shape_.hidden, shape_.intermediate);
     problem.down = Stack(kDown, shape_.intermediate, shape_.hidden);
+    if (!codes_.empty()) {
+      problem.gate_encoding = codes_[kGate].encoding();
+      problem.up_encoding = codes_[kUp].encoding();
+      problem.down_encoding = codes_[kDown].encoding();
+    }
     problem.x = x_.data();
     problem.ids = ids_.data();
     problem.weights = weights_.data();
@@ -114,6 +129,7 @@ class RandomLayer {
   }
 
   Matrices Stack(Projection projection, int in, int out) const {
+    if (!codes_.empty()) return codes_[projection].matrices();
     return {stacks_[projection].data(), in * out, transposed_ ? in : out};
   }
 
@@ -125,7 +141,9 @@ class RandomLayer {
       for (int k = 0; k < in; ++k) {
         const int at = transposed_ ? n * in + k : k * out + n;
         result[n] +=
-            row[k] * ValueAt(stacks_[projection], expert * in * out + at);
+            row[k] * (codes_.empty()
+                          ? ValueAt(stacks_[projection], expert * in * out + at)
+                          : codes_[projection].At(expert, k, n));
       }
     }
     return result;
@@ -153,6 +171,7 @@ class RandomLayer {
   MoeShape shape_;
   bool transposed_;
   Array x_, stacks_[3];
+  std::vector<RandomCodes> codes_;  // In place of `stacks_`.
   std::vector<int32_t> ids_;
   std::vector<float> weights_;
 };

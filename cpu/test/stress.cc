@@ -16,6 +16,7 @@
 #include <thread>
 #include <vector>
 
+#include "common/encoding.h"
 #include "cpu/backend.h"
 #include "cpu/dispatch.h"
 #include "cpu/stats.h"
@@ -119,7 +120,18 @@ void ReduceOnes(int64_t rows, int64_t length) {
          "ones add up to their count");
 }
 
+void DecodeEveryCode() {
+  for (const Code code : {Code::kInt8, Code::kE4M3, Code::kInt4, Code::kE2M1}) {
+    for (int seed = 1; seed <= 10; ++seed) {
+      const RandomLayer layer(seed, code);
+      Expect(layer.IsRight(layer.Run()),
+             "a quantized layer agrees with the oracle");
+    }
+  }
+}
+
 void RunAll() {
+  DecodeEveryCode();
   for (const int rows : {1, 35}) {
     for (const int length : {1, 43, 1024, 33'000}) ReduceOnes(rows, length);
   }
