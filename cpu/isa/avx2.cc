@@ -22,12 +22,35 @@ struct Avx2 : GenericIsa<8> {
 
   static JAX_MOE_INLINE void Fence() { _mm_sfence(); }
 
+  static JAX_MOE_INLINE Words InRegister(Words value) {
+    asm("" : "+v"(value));
+    return value;
+  }
+
   static JAX_MOE_INLINE Words Extend(Halves halves) {
     return Words(_mm256_cvtepu16_epi32(__m128i(halves)));
   }
 
   static JAX_MOE_INLINE Words ExtendBytes(Bytes bytes) {
     return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(int64_t(bytes))));
+  }
+
+  // Byte 2 * pair of each word, then the byte after it of each, as the high
+  // bytes of halves.
+  static JAX_MOE_INLINE Words SpreadBytes(Words words, int pair) {
+    const __m256i by_byte = _mm256_shuffle_epi8(
+        __m256i(words),
+        _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2,
+                                                  6, 10, 14, 3, 7, 11, 15)));
+    const __m256i joined = _mm256_permutevar8x32_epi32(
+        by_byte, _mm256_setr_epi32(0, 4, 2, 6, 1, 5, 3, 7));
+    return Words(pair ? _mm256_unpackhi_epi8(__m256i{}, joined)
+                      : _mm256_unpacklo_epi8(__m256i{}, joined));
+  }
+
+  static JAX_MOE_INLINE Halves HalfOf(Words words, int half) {
+    return Halves(half ? _mm256_extracti128_si256(__m256i(words), 1)
+                       : _mm256_castsi256_si128(__m256i(words)));
   }
 
   static JAX_MOE_INLINE Halves ToBF16(Floats values) {

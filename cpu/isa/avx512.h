@@ -59,6 +59,11 @@ struct Avx512Vectors : GenericIsa<16> {
 
   static JAX_MOE_INLINE void Fence() { _mm_sfence(); }
 
+  static JAX_MOE_INLINE Words InRegister(Words value) {
+    asm("" : "+v"(value));
+    return value;
+  }
+
   static JAX_MOE_INLINE Words Extend(Halves halves) {
     return Words(_mm512_cvtepu16_epi32(__m256i(halves)));
   }

@@ -3,9 +3,10 @@
 //
 //   Value  the i-th code of each word, as float32
 //   Pair   its i-th and (i + kPerWord / 2)-th, as the low and high bfloat16 of
-//          a word. Only where that is cheap, which takes an Isa with LookUp.
+//          a word. Only with kHasPairs, which is where that is cheap.
 //
-// Both are exact, and neither moves anything between lanes.
+// Both are exact, in multiples of kUnit, and neither moves anything between
+// lanes.
 
 #ifndef JAX_MOE_CPU_KERNEL_CODES_H_
 #define JAX_MOE_CPU_KERNEL_CODES_H_
@@ -24,6 +25,8 @@ concept LooksUp = requires { &Isa::LookUp; };
 template <typename Isa>
 struct Int8Codes {
   static constexpr int kPerWord = 4;
+  static constexpr bool kHasPairs = false;
+  static constexpr float kUnit = 1;
 
   static JAX_MOE_INLINE auto Value(typename Isa::Words codes, int i) {
     return __builtin_convertvector(
@@ -52,12 +55,13 @@ struct E4M3Codes {
   using Words = typename Isa::Words;
   using Floats = typename Isa::Floats;
   static constexpr int kPerWord = 4;
+  static constexpr bool kHasPairs = LooksUp<Isa>;
+  static constexpr bool kThroughF16 = requires { &Isa::SpreadBytes; };
+  static constexpr float kUnit = kThroughF16 ? 256 : 1;
 
   // With 1 added to a magnitude's seven bits, NaN is 0, the subnormals are 1 to
   // 8, and all the others need the same term to give them bfloat16's bias.
-  static JAX_MOE_INLINE Words Pair(Words codes, int i)
-    requires LooksUp<Isa>
-  {
+  static JAX_MOE_INLINE Words Pair(Words codes, int i) {
     using Shorts = typename Isa::Shorts;
     constexpr Shorts kTerms = {0x7fc0,        0x10000 - 0x10, 0x3b00 - 0x20,
                                0x3b80 - 0x30, 0x3bc0 - 0x40,  0x3c00 - 0x50,
@@ -71,15 +75,29 @@ struct E4M3Codes {
   }
 
   static JAX_MOE_INLINE Floats Value(Words codes, int i) {
-    if constexpr (LooksUp<Isa>) {
+    if constexpr (kHasPairs) {
       const Words pair = Pair(codes, i % 2);
       return Floats(i < 2 ? pair << 16 : pair & 0xffff0000);
     } else {
-      const Floats value = SmallFloat<Isa, 4, 3>(codes << (24 - 8 * i));
+      const Floats value = Number(codes, i);
       if (i > 0) return value;
       // A word's codes all enter the same sum, so the first can be NaN for all.
       const Words nans = ((codes & 0x7f7f7f7f) + 0x01010101) & 0x80808080;
       return Floats(Words(value) | Words(nans != 0));
+    }
+  }
+
+ private:
+  // Of a code that is not NaN.
+  static JAX_MOE_INLINE Floats Number(Words codes, int i) {
+    if constexpr (kThroughF16) {
+      // float16 has one more bit of exponent, and the same kind of subnormals.
+      using Signed = typename Vector<int16_t, 2 * Isa::kLanes>::Type;
+      const Words both =
+          Words(Signed(Isa::SpreadBytes(codes, i / 2)) >> 1) & 0xbf80bf80;
+      return Isa::FromF16(Isa::HalfOf(both, i % 2));
+    } else {
+      return SmallFloat<Isa, 4, 3>(codes << (24 - 8 * i));
     }
   }
 };
@@ -89,10 +107,10 @@ struct NibbleCodes {
   using Words = typename Isa::Words;
   using Floats = typename Isa::Floats;
   static constexpr int kPerWord = 8;
+  static constexpr bool kHasPairs = LooksUp<Isa>;
+  static constexpr float kUnit = 1;
 
-  static JAX_MOE_INLINE Words Pair(Words codes, int i)
-    requires LooksUp<Isa>
-  {
+  static JAX_MOE_INLINE Words Pair(Words codes, int i) {
     return Words(
         Isa::LookUp(LoadBits<Isa, typename Isa::Shorts>(kTables.bf16, Plenty{}),
                     typename Isa::Shorts(codes >> 4 * i)));

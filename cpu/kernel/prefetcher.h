@@ -16,6 +16,11 @@ JAX_MOE_INLINE void PrefetchToL2(const void* base, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
+JAX_MOE_INLINE void PrefetchToL1(const void* base, int64_t bytes) {
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
+}
+
 // Fetches the next block's operands a little at a time from inside the loops of
 // the current block, which keeps memory and multiplier busy together. It holds
 // them as a list of short runs of cache lines.

@@ -86,8 +86,11 @@ class QuantizedPanel {
     if (columns == kLanes && bytes >= int{sizeof(Words)}) {
       return TransposeSquare<Isa>(
           to,
-          [&](int i) JAX_MOE_INLINE_LAMBDA {
-            return LoadBytes<Isa, Words>(from + i * stride, Plenty{});
+          [&](int) JAX_MOE_INLINE_LAMBDA {
+            const uint8_t* const codes = from;
+            from += stride;
+            PrefetchToL1(codes, kLineBytes);
+            return LoadBytes<Isa, Words>(codes, Plenty{});
           },
           1);
     }
@@ -119,7 +122,8 @@ class QuantizedPanel {
         if (k % kStep == 0) prefetcher.Tick();
         const Words word = *next++;
         const Floats scale =
-            Floats(scales[((first_k + k) >> shift) - (first_k >> shift)]);
+            Floats(scales[((first_k + k) >> shift) - (first_k >> shift)]) *
+            Codes::kUnit;
         JAX_MOE_UNROLL
         for (int i = 0; i < kPerWord; i += kDepth, to += kPanelColumns) {
           const Floats value = Codes::Value(word, i) * scale;

@@ -13,12 +13,15 @@
 #include "cpu/gemm.h"
 #include "cpu/kernel/codes.h"
 #include "cpu/kernel/prefetcher.h"
-#include "cpu/kernel/row_functions.h"
 #include "cpu/kernel/stream_gemm.h"
 #include "cpu/kernel/vector.h"
 #include "cpu/workspace.h"
 
 namespace jax_moe::cpu {
+
+// Decoding the codes twice costs less than decoding them into a panel.
+inline constexpr int kMaxQuantizedStreamRows = 2 * kMaxStreamRows;
+static_assert(kMaxQuantizedStreamRows * kChunkDepth <= Workspace::kRowWords);
 
 // With `kPairs` the rows are bfloat16 and are multiplied as such.
 template <typename Isa, typename Codes, bool kPairs>
@@ -50,44 +53,57 @@ class QuantizedStream {
   static constexpr int kPerWord = Codes::kPerWord;
   static constexpr int kSpan = kLanes * kPerWord;
   static constexpr int kParts = kPairs ? kPerWord / 2 : kPerWord;
+  static constexpr int kSpanWords = kParts * kLanes;  // Of a packed row.
+  static constexpr bool kSpansBlocks = kPerWord == 8 && kSpan > 32;
   static constexpr int kStreams = 4;
   // A stream widens about this many scales at a time, or else one column's.
   static constexpr int kBatchScales = 256;
   static constexpr int kStreamScales = kChunkDepth / 32 + kLanes;
   static_assert(kStreams * kStreamScales <= Workspace::kPanelWords);
 
-  // The same number of columns from each stream. `columns` is the first of
-  // each, and `scales` + ScaleRow indexes its widened scales.
+  // The next `count` columns of each stream, with the pointers at the first.
   struct Batch {
-    int matrix;
-    int k;
-    int depth;
     int count;
-    int columns[kStreams];
-    int64_t scales[kStreams];
+    int depth;
+    int in_shift;
+    int scale_stride;
+    const uint8_t* codes[kStreams];
+    const float* scales[kStreams];  // Widened.
+    float* sums[kStreams];          // [row][kPanelColumns]
   };
 
+  // Rows are multiplied in groups of up to kMaxStreamRows.
+  JAX_MOE_INLINE int GroupRows(int first_row) const {
+    return Min(kMaxStreamRows, task_.rows - first_row);
+  }
+
   // As [span][row][part][lane].
+  JAX_MOE_INLINE uint32_t* PackedGroup(int first_row, int depth) const {
+    return packed_ + first_row * CeilDiv(depth, kSpan) * kSpanWords;
+  }
+
   void PackRows(int first_k, int depth) {
+    const Rows<const void>& rows = task_.gemm->rows;
     for (int row = 0; row < task_.rows; ++row) {
-      const Rows<const void>& rows = task_.gemm->rows;
-      const void* const from = rows.At(task_.first_row + row, first_k);
-      uint32_t* to = packed_ + row * kParts * kLanes;
-      for (int k = 0; k < depth; k += kSpan) {
-        alignas(64) float values[kSpan];
-        RowFunctions<Isa>::Widen(Advance(from, rows.dtype, k), rows.dtype,
-                                 Min(kSpan, depth - k), values);
-        if (depth - k < kSpan) {
-          memset(values + (depth - k), 0,
-                 (kSpan - (depth - k)) * sizeof(float));
-        }
-        PackSpan(values, to);
-        to += task_.rows * kParts * kLanes;
-      }
+      const int first_row = row - row % kMaxStreamRows;
+      uint32_t* to =
+          PackedGroup(first_row, depth) + (row - first_row) * kSpanWords;
+      WithType(rows.dtype, [&]<typename T>(T) {
+        const T* from =
+            static_cast<const T*>(rows.At(task_.first_row + row, first_k));
+        ForEachStep<kSpan>(depth, [&](int k, auto left) JAX_MOE_INLINE_LAMBDA {
+          Floats values[kPerWord];
+          for (int i = 0; i < kPerWord; ++i) {
+            values[i] = Load<Isa>(from + k + i * kLanes, left - i * kLanes);
+          }
+          PackSpan(values, to);
+          to += GroupRows(first_row) * kSpanWords;
+        });
+      });
     }
   }
 
-  static JAX_MOE_INLINE void PackSpan(const float* values, uint32_t* to) {
+  static void PackSpan(const Floats* values, uint32_t* to) {
     Floats parts[kPerWord], dealt[kPerWord];
     memcpy(parts, values, sizeof parts);
     JAX_MOE_UNROLL
@@ -108,29 +124,55 @@ class QuantizedStream {
     }
   }
 
-  // The streams are equally long, so the last ones may overlap.
   void StreamColumns(int matrix, int k, int depth) {
     const Encoding& encoding = weights_.encodings[matrix];
     const int share = CeilDiv(task_.columns, kStreams);
-    const int most = Max(kBatchScales / encoding.row_stride, 1);
     const int first_block = k >> encoding.in_shift;
-    const int blocks = ((k + depth - 1) >> encoding.in_shift) + 1;
-    for (int done = 0; done < share; done += most) {
-      Batch batch = {matrix, k, depth, Min(most, share - done), {}, {}};
-      for (int stream = 0; stream < kStreams; ++stream) {
-        batch.columns[stream] =
-            Min(stream * share, task_.columns - share) + done;
-        const int column = task_.first_column + batch.columns[stream];
-        const int64_t first = encoding.ScaleRow(column) + first_block;
-        const int64_t end =
-            encoding.ScaleRow(column + batch.count - 1) + blocks;
-        WidenScales(encoding, first, end - first,
-                    scales_ + stream * kStreamScales);
-        batch.scales[stream] = stream * kStreamScales + first_block - first;
+    const int blocks = ((depth - 1) >> encoding.in_shift) + 1;
+    float unused_sums[kMaxQuantizedStreamRows * kPanelColumns];
+    Batch batch;
+    batch.depth = depth;
+    batch.in_shift = encoding.in_shift;
+    batch.scale_stride = encoding.out_shift ? 0 : encoding.row_stride;
+    const int most = Max(kBatchScales / Max(batch.scale_stride, 1), 1);
+    for (int done = 0; done < share; done += batch.count) {
+      batch.count = Min(most, share - done);
+      for (int column = done; column < task_.columns; column += share) {
+        batch.count = Min(batch.count, EvenColumns(encoding, column));
       }
-      WithConstant<kMaxStreamRows>(
-          task_.rows, [&](auto rows) { DotColumns<rows.value>(batch, share); });
+      for (int stream = 0; stream < kStreams; ++stream) {
+        // A stream that has run out repeats the first, for nothing.
+        const bool spent = stream * share + done >= task_.columns;
+        const int column = spent ? done : stream * share + done;
+        float* const scales = scales_ + stream * kStreamScales;
+        WidenScales(
+            encoding,
+            encoding.ScaleRow(task_.first_column + column) + first_block,
+            (batch.count - 1) * batch.scale_stride + blocks, scales);
+        batch.codes[stream] = static_cast<const uint8_t*>(weights_.At(
+            matrix, task_.gemm->rows.dtype, k, task_.first_column + column));
+        batch.scales[stream] = scales;
+        batch.sums[stream] = &sums_.At(matrix, 0, column);
+        if (spent) {
+          memset(unused_sums, 0, sizeof unused_sums);
+          batch.sums[stream] = unused_sums;
+        }
+      }
+      for (int row = 0; row < task_.rows; row += kMaxStreamRows) {
+        WithConstant<kMaxStreamRows>(GroupRows(row), [&](auto rows) {
+          DotColumns<rows.value>(batch, row);
+        });
+      }
     }
+  }
+
+  // How many columns from this one on have evenly spaced sums and scales.
+  JAX_MOE_INLINE int EvenColumns(const Encoding& encoding, int column) const {
+    const int in_panel =
+        Min(kPanelColumns - column % kPanelColumns, task_.columns - column);
+    if (encoding.out_shift == 0) return in_panel;
+    const int64_t row = encoding.first_row + task_.first_column + column;
+    return Min(in_panel, (~row & ((1 << encoding.out_shift) - 1)) + 1);
   }
 
   static void WidenScales(const Encoding& encoding, int64_t first, int count,
@@ -139,71 +181,60 @@ class QuantizedStream {
       const T* const from = static_cast<const T*>(encoding.scales) + first;
       ForEachStep<kLanes>(count, [&](int at, auto left) JAX_MOE_INLINE_LAMBDA {
         PrefetchToL2(from + at, 2 * kBatchScales * sizeof(T));
-        Store<Isa>(to + at, LoadScales<Isa>(from + at, left));
+        Store<Isa>(to + at, LoadScales<Isa>(from + at, left) * Codes::kUnit);
       });
     });
   }
 
   template <int kRows>
-  __attribute__((noinline)) void DotColumns(const Batch& batch, int share) {
-    const Encoding encoding = weights_.encodings[batch.matrix];
-    const int shift = encoding.in_shift;
+  __attribute__((noinline)) void DotColumns(const Batch& batch, int first_row) {
+    constexpr int kPerByte = kPerWord / 4;
+    const int shift = batch.in_shift, bytes = CeilDiv(batch.depth, kPerByte);
+    const uint32_t* const group = PackedGroup(first_row, batch.depth);
     const int64_t stride = weights_.stride;
-    const auto* const first = static_cast<const uint8_t*>(weights_.At(
-        batch.matrix, task_.gemm->rows.dtype, batch.k, task_.first_column));
     Words k_of_lane;
     for (int lane = 0; lane < kLanes; ++lane) k_of_lane[lane] = lane * kPerWord;
     const Words block_of_lane = k_of_lane >> shift;
 
-    for (int i = 0; i < batch.count; ++i) {
-      const uint8_t* codes[kStreams];
-      const float* scales[kStreams];
-      JAX_MOE_UNROLL
-      for (int stream = 0; stream < kStreams; ++stream) {
-        const int column = batch.columns[stream] + i;
-        codes[stream] = first + column * stride;
-        scales[stream] =
-            scales_ + (batch.scales[stream] +
-                       encoding.ScaleRow(task_.first_column + column));
-      }
+    for (int64_t column = 0; column < batch.count; ++column) {
       Floats dots[kRows][kStreams] = {};
-      const uint32_t* packed = packed_;
+      const uint32_t* packed = group;
+      const int64_t first_byte = column * stride,
+                    first_scale = column * batch.scale_stride;
       ForEachStep<sizeof(Words)>(
-          CeilDiv(batch.depth, kPerWord / 4),
-          [&](int at, auto left) JAX_MOE_INLINE_LAMBDA {
-            const int block = at * (kPerWord / 4) >> shift;
+          int64_t{bytes}, [&](int64_t at, auto left) JAX_MOE_INLINE_LAMBDA {
+            const int64_t block = first_scale + (at * kPerByte >> shift);
             JAX_MOE_UNROLL
             for (int stream = 0; stream < kStreams; ++stream) {
-              PrefetchToL2(codes[stream] + at, kAheadBytes);
+              const uint8_t* const codes =
+                  batch.codes[stream] + first_byte + at;
+              PrefetchToL2(codes, kAheadBytes);
               Floats sums[kRows];
-              DotSpan(LoadBytes<Isa, Words>(codes[stream] + at, left), packed,
-                      sums);
-              Floats scale = scales[stream][block] - Floats{};
-              if constexpr (kSpan > 32 && kPerWord == 8) {
-                scale = Isa::Permute(Load<Isa>(scales[stream] + block),
-                                     block_of_lane);
-              }
+              DotSpan(Isa::InRegister(LoadBytes<Isa, Words>(codes, left)),
+                      packed, sums);
+              const float* const scales = batch.scales[stream] + block;
+              Floats scale =
+                  kSpansBlocks ? Isa::Permute(Load<Isa>(scales), block_of_lane)
+                               : *scales - Floats{};
               // Beyond the end lie another column's scales, which may be NaN.
               if constexpr (!std::is_same_v<decltype(left), Plenty>) {
-                scale = k_of_lane < uint32_t(left * (kPerWord / 4)) ? scale
-                                                                    : Floats{};
+                scale =
+                    k_of_lane < uint32_t(left * kPerByte) ? scale : Floats{};
               }
               JAX_MOE_UNROLL
               for (int row = 0; row < kRows; ++row) {
                 dots[row][stream] += sums[row] * scale;
               }
             }
-            packed += kRows * kParts * kLanes;
+            packed += kRows * kSpanWords;
           });
       JAX_MOE_UNROLL
       for (int row = 0; row < kRows; ++row) {
         const Floats totals = AddLanesOfEach(dots[row]);
         JAX_MOE_UNROLL
         for (int stream = 0; stream < kStreams; ++stream) {
-          // Where streams overlap, the earlier one's sum counts.
-          const int column = batch.columns[stream] + i;
-          if (column < stream * share) continue;
-          sums_.At(batch.matrix, row, column) += totals[stream];
+          batch.sums[stream][(first_row + row) * kPanelColumns + column] +=
+              totals[stream];
         }
       }
     }
@@ -260,7 +291,7 @@ template <typename Isa>
 void StreamQuantized(const Task& task, Workspace& workspace) {
   const Gemm& gemm = *task.gemm;
   WithCodes<Isa>(gemm.weights.encodings[0].code, [&]<typename Codes>(Codes) {
-    if constexpr (requires { Isa::DotPairs({}, {}, Codes::Pair({}, 0)); }) {
+    if constexpr (Codes::kHasPairs && requires { &Isa::DotPairs; }) {
       if (gemm.rows.dtype == DType::kBF16) {
         return QuantizedStream<Isa, Codes, true>(task, workspace).Run();
       }

@@ -20,11 +20,12 @@ namespace jax_moe::cpu {
 
 template <typename Multiplier>
 void MultiplyWith(const Task& task, TaskQueue& queue, Workspace& workspace) {
+  if (task.gemm->weights.quantized() &&
+      task.gemm->m <= kMaxQuantizedStreamRows) {
+    return StreamQuantized<typename Multiplier::Isa>(task, workspace);
+  }
   if (task.gemm->m > kMaxStreamRows) {
     return PanelGemm<Multiplier>(task, workspace).Run(queue);
-  }
-  if (task.gemm->weights.quantized()) {
-    return StreamQuantized<typename Multiplier::Isa>(task, workspace);
   }
   WithConstant<kMaxStreamRows>(task.rows, [&](auto rows) {
     StreamGemm<typename Multiplier::Format, rows.value>(task, workspace).Run();

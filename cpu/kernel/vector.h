@@ -108,6 +108,9 @@ struct GenericIsa {
 
   static JAX_MOE_INLINE void Fence() {}
 
+  // Keeps the compiler from loading a value again for each of its uses.
+  static JAX_MOE_INLINE Words InRegister(Words value) { return value; }
+
   static JAX_MOE_INLINE Words Extend(Halves halves) {
     return __builtin_convertvector(halves, Words);
   }
