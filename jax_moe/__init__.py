@@ -14,6 +14,8 @@ from jax_moe._experts import Activation, Experts
 from jax_moe._grouped_gemm import grouped_gemm
 from jax_moe._lora import lora
 from jax_moe._moe import moe
+from jax_moe._quantize import dequantize, quantize
+from jax_moe._quantized import Quantized, specs_for
 from jax_moe._ragged_dot import ragged_dot
 from jax_moe._reductions import row_sum, softmax
 from jax_moe._routing import Routing, route
@@ -27,17 +29,21 @@ __all__ = [
     "Activation",
     "CpuStats",
     "Experts",
+    "Quantized",
     "Routing",
     "cpu_stats",
+    "dequantize",
     "grouped_gemm",
     "lora",
     "moe",
     "moe_all_to_all",
     "place_on_nodes",
+    "quantize",
     "ragged_dot",
     "route",
     "row_sum",
     "softmax",
+    "specs_for",
 ]
 
 

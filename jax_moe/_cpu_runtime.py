@@ -9,6 +9,7 @@ import jax
 from jax_moe import _arguments as arguments
 from jax_moe import _native
 from jax_moe._experts import Experts
+from jax_moe._quantized import Quantized
 
 _CPU = _native.MODULES["cpu"]
 
@@ -93,10 +94,18 @@ def place_on_nodes(experts: Experts) -> dict[int, int]:
 
 
 def _shards(name: str, stack: object) -> list[jax.Array]:
+    if isinstance(stack, Quantized):
+        stack.check(f"{name}.")
+        return [*_on_cpu(f"{name}.values", stack.values), *_on_cpu(f"{name}.scales", stack.scales)]
+    shards = _on_cpu(name, stack)
+    arguments.check_kernel_dtype(name, shards[0])
+    return shards
+
+
+def _on_cpu(name: str, stack: object) -> list[jax.Array]:
     # A NumPy array may be copied on its way into each call, which would undo the placement.
     if isinstance(stack, jax.core.Tracer) or not isinstance(stack, jax.Array):
         raise TypeError(f"{name} must be a JAX array, outside jit; got {type(stack).__name__}")
-    arguments.check_kernel_dtype(name, stack)
     arguments.check_axes(name, stack, "...", "E", "rows", "columns")
     platforms = sorted({device.platform for device in stack.devices()})
     if platforms != ["cpu"]:

@@ -8,9 +8,12 @@ from jax import Array
 
 from jax_moe import _arguments as arguments
 from jax_moe import _native
+from jax_moe._quantize import quantize_named
+from jax_moe._quantized import Block, check_operand, is_quantized
 
 # In the order of `ActivationKind` in common/problem.h.
 ACTIVATION_KINDS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "identity")
+MATRICES = {"down": ("I", "H"), "gate": ("H", "I"), "up": ("H", "I"), "gate_up": ("H", "2I")}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Activation:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Experts:
-    """The weights of E experts, as a pytree of plain arrays.
+    """The weights of E experts, as a pytree of arrays. A matrix may be `Quantized`.
 
     Give `gate` and `up`, or `gate_up`, or `up` alone for ungated experts. For `moe(layer=...)`
     every array has a leading layer axis as well.
@@ -80,6 +83,15 @@ class Experts:
     def gated(self) -> bool:
         return self.gate is not None or self.gate_up is not None
 
+    def quantize(self, format: str, *, block: Block | None = None) -> "Experts":
+        """These experts with `jax_moe.quantize` applied to each matrix. Biases stay as they are."""
+        matrices: dict[str, Any] = {
+            name: quantize_named(f"experts.{name}", w, format, block, self.transposed)
+            for name in MATRICES
+            if (w := getattr(self, name)) is not None
+        }
+        return dataclasses.replace(self, **matrices)
+
 
 def activation_of(experts: Experts) -> Activation:
     activation = experts.activation
@@ -88,6 +100,16 @@ def activation_of(experts: Experts) -> Activation:
 
 def intermediate_size(experts: Experts) -> int:
     return experts.down.shape[-1 if experts.transposed else -2]
+
+
+def _check_quantized(experts: Experts) -> None:
+    kinds = dict.fromkeys(MATRICES, "a plain array")
+    for field in MATRICES:
+        if is_quantized(q := getattr(experts, field)):
+            check_operand(f"experts.{field}", q, experts.transposed)
+            kinds[field] = f"{q.format} with block={q.block!r} and {q.scales.dtype} scales"
+    if experts.gate is not None and kinds["gate"] != kinds["up"]:
+        raise TypeError(f"experts.up must be {kinds['gate']}, as gate is; got {kinds['up']}")
 
 
 def check_experts(experts: Experts, x: Array, stacked: bool) -> None:
@@ -104,7 +126,9 @@ def check_experts(experts: Experts, x: Array, stacked: bool) -> None:
 
     order = -1 if experts.transposed else 1
     leading = ("L", "E") if stacked else ("E",)
-    arguments.check_array("experts.down", experts.down)
+    _check_quantized(experts)
+    if not is_quantized(experts.down):
+        arguments.check_array("experts.down", experts.down)
     arguments.check_axes(
         f"with{'' if stacked else 'out'} layer=, experts.down",
         experts.down,
@@ -118,16 +142,15 @@ def check_experts(experts: Experts, x: Array, stacked: bool) -> None:
         raise ValueError(f"experts.down must have an I of at least 1; got {experts.down.shape}")
     sizes["2I"] = 2 * sizes["I"]
 
-    matrices = {"down": ("I", "H"), "gate": ("H", "I"), "up": ("H", "I"), "gate_up": ("H", "2I")}
     biases = {"gate_bias": ("I",), "up_bias": ("I",), "down_bias": ("H",)}
-    for field, axes in (matrices | biases).items():
+    for field, axes in (MATRICES | biases).items():
         name, array = f"experts.{field}", getattr(experts, field)
         if array is None:
             continue
-        if field in matrices:
-            arguments.check_same_dtype(name, array, "x", x)
-        else:
+        if field in biases:
             arguments.check_kernel_dtype(name, array)
+        elif not is_quantized(array):
+            arguments.check_same_dtype(name, array, "x", x)
         arguments.check_shape(
             name,
             array,

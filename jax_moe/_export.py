@@ -6,6 +6,7 @@ import json
 import jax
 
 from jax_moe._experts import Activation, Experts
+from jax_moe._quantized import Layout, Quantized
 from jax_moe._routing import Routing
 
 
@@ -25,4 +26,10 @@ jax.export.register_pytree_node_serialization(
     serialized_name="jax_moe.Experts",
     serialize_auxdata=_encode,
     deserialize_auxdata=_decode,
+)
+jax.export.register_pytree_node_serialization(
+    Quantized,
+    serialized_name="jax_moe.Quantized",
+    serialize_auxdata=lambda layout: layout.name.encode(),
+    deserialize_auxdata=lambda name: Layout.parse(bytes(name).decode()),
 )

@@ -24,6 +24,7 @@ from jax_moe._experts import (
 from jax_moe._moe_shards import LAYER_SPLIT
 from jax_moe._operands import Held, Tokens, weights_of
 from jax_moe._primitive import Operation, Results, map_in_turn
+from jax_moe._quantized import for_kernel, without_stamps
 
 
 def moe(
@@ -39,7 +40,7 @@ def moe(
     """The weighted sum of each token's experts, `[..., H]` in the dtype of `x`.
 
     Args:
-      x: `[..., H]`, in the dtype of the experts' matrices.
+      x: `[..., H]`, in the dtype of the experts' matrices that are not quantized.
       experts: The experts with ids `expert_offset` to `expert_offset + E - 1`.
       ids: `[..., k]` integers. One that is negative or not held costs no work and adds zero.
       weights: `[..., k]`.
@@ -87,6 +88,7 @@ def _moe(
     for name, scalar in (("expert_offset", offset), ("layer", layer)):
         if scalar is not None:
             arguments.check_shape(name, scalar, (), "a scalar")
+    experts = without_stamps(experts)
     if layer is None:
         experts = jax.tree.map(lambda array: array[None], experts)
     tokens = Tokens(x, ids, weights.astype(jnp.float32))
@@ -129,13 +131,15 @@ def _call_kernel(
         output=results[0].shape[1],
         gated=experts.gated,
     )
-    matrices = (experts.gate, experts.up, experts.gate_up)
+    (down, *matrices), scales, formats = for_kernel(
+        down=experts.down, gate=experts.gate, up=experts.up, gate_up=experts.gate_up
+    )
     biases = (experts.gate_bias, experts.up_bias, experts.down_bias)
     return _native.call(
         "moe",
         results,
-        [tokens.x, tokens.ids, weights_of(tokens, held), experts.down],
-        [*matrices, *biases, held.offset, held.layer],
+        [tokens.x, tokens.ids, weights_of(tokens, held), down],
+        [*matrices, *biases, held.offset, held.layer, *scales],
         scratch=scratch,
         activation=ACTIVATION_KINDS.index(activation.kind),
         alpha=float(activation.alpha),
@@ -143,6 +147,7 @@ def _call_kernel(
         up_offset=float(activation.up_offset),
         transposed=bool(experts.transposed),
         **options,
+        **formats,
     )
 
 

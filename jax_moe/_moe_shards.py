@@ -13,8 +13,9 @@ from jax import Array, lax
 from jax_moe import _arguments as arguments
 from jax_moe import _reference
 from jax_moe._operands import Held, Tokens
+from jax_moe._quantized import with_stamps
 from jax_moe._ragged_dot import ragged_dot
-from jax_moe._sharding import Call, Shards, Split
+from jax_moe._sharding import Call, Shards, Split, stored_letters
 
 
 def _axes(held: Held, **_: bool) -> Held:
@@ -24,13 +25,14 @@ def _axes(held: Held, **_: bool) -> Held:
     letters |= {"down": outward, "gate_bias": "lei", "up_bias": "lei", "down_bias": "le."}
     present = {name: own for name, own in letters.items() if getattr(experts, name) is not None}
     others = jax.tree.map(lambda array: "e" * array.ndim, held)
-    return others._replace(experts=dataclasses.replace(experts, **present))  # type: ignore[arg-type]
+    named = others._replace(experts=dataclasses.replace(experts, **present))  # type: ignore[arg-type]
+    return stored_letters(held, named)
 
 
 def _local(
     call: Call, shards: Shards, tokens: Tokens, held: Held, **options: bool
 ) -> Sequence[Array]:
-    experts, along_i = held.experts, shards.axes["i"]
+    experts, along_i = held.experts, shards.axes.get("i")
     layers, count = experts.down.shape[:2]
     if along_i and experts.down_bias is not None:
         once = jnp.where(lax.axis_index(along_i) == 0, experts.down_bias, 0)
@@ -58,7 +60,7 @@ def _dot(
 ) -> Array:
     return ragged_dot(
         rows,
-        lax.collapse(stack, 0, 2),
+        with_stamps(jax.tree.map(lambda array: lax.collapse(array, 0, 2), stack)),
         sizes,
         _reference.precision_of(full_precision),
         jnp.float32,

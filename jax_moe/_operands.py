@@ -55,7 +55,7 @@ class Ragged(NamedTuple):
     """`lhs` is `[M, K]`, `rhs` a stack of matrices, `sizes` int32 `[S]`, `offset` int32 or None."""
 
     lhs: Array
-    rhs: Array
+    rhs: Any
     sizes: Array
     offset: Array | None
 

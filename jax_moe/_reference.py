@@ -10,6 +10,8 @@ from jax import Array, lax
 
 from jax_moe._experts import Activation, activation_of
 from jax_moe._operands import Held, Pairs, ProductOptions, Ragged, RoutingRule, Tokens, weights_of
+from jax_moe._quantize import decode
+from jax_moe._quantized import is_quantized
 
 _INT32 = jnp.iinfo(jnp.int32)
 _SCORES: dict[str, Callable[[Array], Array]] = {
@@ -88,8 +90,9 @@ def precision_of(full: bool) -> lax.Precision:
 
 
 def _grouped_dot(
-    rows: Array, matrices: Array, sizes: Array, transposed: bool, full_precision: bool
+    rows: Array, matrices: Any, sizes: Array, transposed: bool, full_precision: bool
 ) -> Array:
+    matrices = decode(matrices, rows.dtype) if is_quantized(matrices) else matrices
     return lax.ragged_dot(
         rows,
         matrices.mT if transposed else matrices,
@@ -109,7 +112,8 @@ def _activate(activation: Activation, gate: Array | None, up: Array) -> Array:
 
 def moe(tokens: Tokens, held: Held, *, weight_on_input: bool, full_precision: bool) -> list[Array]:
     def dot(rows: Array, stack: Array, layer: Any, sizes: Array) -> Array:
-        return _grouped_dot(rows, stack[layer], sizes, held.experts.transposed, full_precision)
+        matrices = jax.tree.map(lambda array: array[layer], stack)
+        return _grouped_dot(rows, matrices, sizes, held.experts.transposed, full_precision)
 
     return layer_in_steps(tokens, held, weight_on_input, dot, lambda both: jnp.split(both, 2, 1))
 

@@ -18,6 +18,8 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import NamedSharding
 
+from jax_moe._quantized import Quantized, is_quantized
+
 MeshAxes = tuple[str, ...]
 Call = Callable[..., Sequence[Array]]
 WHOLE = "."
@@ -69,6 +71,24 @@ def _call(call: Call, _: Shards, rows: Any, shared: Any, **options: Any) -> Sequ
 
 
 UNSPLIT = Split(_whole, _call)
+
+
+def stored_letters(arrays: Any, letters: Any) -> Any:
+    """Extends `letters`, which are for plain `arrays`, to the values and scales of quantized ones.
+
+    An axis that ends in a partial block is whole in every array: its shards would not line up.
+    """
+    ragged: set[str] = set()
+
+    def extend(array: Any, own: str) -> Any:
+        if not is_quantized(array):
+            return own
+        values, scales, _ = map("".join, array.layout.stored_axes(own, WHOLE))
+        ragged.update(array.layout.ragged_axes(values))
+        return Quantized.tree_unflatten(array.layout, (values, scales, None))
+
+    letters = jax.tree.map(extend, arrays, letters, is_leaf=is_quantized)
+    return jax.tree.map(lambda own: "".join(WHOLE if c in ragged else c for c in own), letters)
 
 
 def _mesh_axes(spec: P, axis: int) -> MeshAxes:
@@ -144,7 +164,21 @@ class Partition:
             [NamedSharding(mesh, P(*(shards.axes.get(c) or None for c in own))) for own in letters]
             for letters in self._letters[1:]
         )
+        self._warn_of_gathers(specs, operands)
         return functools.partial(self._run, shards), operands, results
+
+    def _warn_of_gathers(self, specs: Sequence[P], planned: Sequence[NamedSharding]) -> None:
+        """Quantized weights are easily sharded along the wrong axis, or through a block."""
+        numbered = self.tree.unflatten(range(len(specs)))
+        for q in filter(is_quantized, jax.tree.leaves(numbered, is_quantized)):
+            shape, wanted = self.shapes[q.values].shape, planned[q.values]
+            given = wanted.update(spec=specs[q.values])
+            if _shard_count(wanted) < _shard_count(given):
+                warnings.warn(
+                    f"{q.format} values of shape {shape}, sharded as {given.spec}, are gathered."
+                    " Shard them with jax_moe.specs_for, along E or whole blocks of I.",
+                    stacklevel=1,
+                )
 
     def _typed_plan(self) -> tuple[Call, list[Any], list[Any]]:
         return self._plan(mesh_of(self.shapes), [aval.sharding.spec for aval in self.shapes])
@@ -229,6 +263,11 @@ class Partition:
 def mesh_of(avals: Iterable[Any]) -> Any:
     """The abstract mesh in some arrays' types, which may be empty."""
     return max((aval.sharding.mesh for aval in avals), key=lambda mesh: len(mesh.axis_names))
+
+
+def _shard_count(sharding: NamedSharding) -> int:
+    names = jax.tree.leaves(tuple(sharding.spec))
+    return math.prod(sharding.mesh.shape[name] for name in names)
 
 
 def _static_size(shape: Sequence[Any]) -> int:
