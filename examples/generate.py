@@ -33,6 +33,7 @@ def main() -> None:
     parser.add_argument("prompt", nargs="?", default="Why is the sky blue? Answer briefly.")
     parser.add_argument("--model", default=MODEL, help="a Hugging Face name, or a folder")
     parser.add_argument("--max-tokens", type=int, default=200)
+    parser.add_argument("--quantize", choices=granite.FORMATS, help="the experts' format")
     args = parser.parse_args()
     if args.max_tokens < 1:
         parser.error(f"--max-tokens must be at least 1; got {args.max_tokens}")
@@ -41,7 +42,7 @@ def main() -> None:
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     prompt = tokenizer.encode(CHAT.format(args.prompt)).ids
     print(f"Loading and compiling for {jax.devices()[0].device_kind}...", file=sys.stderr)
-    generate = granite.Generator(granite.load(folder), len(prompt), args.max_tokens)
+    generate = granite.Generator(granite.load(folder, args.quantize), len(prompt), args.max_tokens)
 
     stream, start, times = DecodeStream(skip_special_tokens=True), time.perf_counter(), []
     for token in generate(prompt):

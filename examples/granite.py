@@ -20,6 +20,7 @@ from jax_moe.nnx import MoE
 Cache = list[tuple[Array, Array]]
 # Matrices, their inputs and the cache have this dtype. The residual stream is float32.
 DTYPE = jnp.bfloat16
+FORMATS = ("int8", "fp8", "int4", "mxfp4")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,8 +179,8 @@ class Granite(nnx.Module):
         return self.embedding(self.norm(x[-1:]))[0] / self.config.logits_scaling, updated
 
 
-def load(folder: Path) -> Granite:
-    """Reads a Hugging Face folder's config.json and model.safetensors."""
+def load(folder: Path, quantize: str | None = None) -> Granite:
+    """Reads a Hugging Face folder's config.json and model.safetensors. Experts take `quantize`."""
     config = Config.read(folder / "config.json")
     model = nnx.eval_shape(lambda: Granite(config, nnx.Rngs(0)))
     with safe_open(folder / "model.safetensors", "np") as checkpoint:
@@ -202,6 +203,9 @@ def load(folder: Path) -> Granite:
             fill(block.moe.router.kernel, read(f"{moe}.router.layer").T)
             fill(block.moe.experts.gate_up, read(f"{moe}.input_linear"))
             fill(block.moe.experts.down, read(f"{moe}.output_linear"))
+            if quantize:
+                block.moe.quantize(quantize)
+                jax.block_until_ready(block.moe)  # Frees this layer's bfloat16 before the next.
     return model
 
 

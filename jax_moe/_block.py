@@ -1,7 +1,9 @@
 """What the NNX and Linen blocks share: their options, their parameters and their arithmetic."""
 
 import dataclasses
+import functools
 import math
+import operator
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -15,6 +17,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_moe import _arguments as arguments
 from jax_moe._experts import Activation, Experts
 from jax_moe._moe import moe
+from jax_moe._quantize import quantize_named
+from jax_moe._quantized import Block, Layout, Quantized, block_of
 from jax_moe._routing import Routing, route
 
 DEFAULT_KERNEL_INIT = initializers.lecun_normal()
@@ -31,12 +35,14 @@ class Parameter(NamedTuple):
       member: `(in, out)` or `(out,)`.
       axes: Each axis of the array as stored: "E", "H", "I", or "." for one that is never sharded.
       transposed: Whether matrices are stored as `[out, in]`.
+      layout: If they are quantized. The parameter is then a dictionary, `Quantized.to_dict`'s.
     """
 
     stack: tuple[int, ...]
     member: tuple[int, ...]
     axes: str
     transposed: bool = False
+    layout: Layout | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -66,7 +72,9 @@ class BlockOptions:
       latent_size: Projects tokens to this size for the routed experts, and back; 0 for none.
       num_layers: Gives every parameter a leading layer axis, from which `layer=` picks.
       dtype: Of the computation and the result; by default, of the experts' parameters. Any other
-        converts every expert on each call.
+        converts every expert on each call. For quantized experts the default is `param_dtype`.
+      quantize, quantize_block: The `format` and `block` of `jax_moe.quantize`, for the experts.
+      quantize_shared: Whether they apply to the shared expert too.
     """
 
     hidden_size: int
@@ -93,6 +101,9 @@ class BlockOptions:
     latent_size: int = 0
     num_layers: int | None = None
     dtype: DTypeLike | None = None
+    quantize: str | None = None
+    quantize_block: Block | None = None
+    quantize_shared: bool = True
 
 
 def check_options(options: BlockOptions) -> None:
@@ -105,10 +116,23 @@ def check_options(options: BlockOptions) -> None:
             arguments.static_count(field.name, value)
     if options.shared_gate and not options.shared_size:
         raise ValueError("shared_gate needs a shared expert; got shared_size=0")
+    if options.quantize is not None or options.quantize_block is not None:
+        _layout(options)
     if not isinstance(options.activation, Activation):
         Activation(options.activation)
     logits = jax.ShapeDtypeStruct((options.num_experts,), jnp.float32)
     jax.eval_shape(lambda logits: _route(options, logits, None), logits)
+
+
+def _layout(options: BlockOptions) -> Layout:
+    block = block_of(options.quantize, options.quantize_block, ("quantize", "quantize_block"))
+    return Layout(str(options.quantize), block, options.transposed)
+
+
+def settle_dtype(options: BlockOptions, param_dtype: DTypeLike) -> None:
+    """Quantized experts have no dtype for the computation to follow."""
+    if options.quantize and options.dtype is None:
+        options.dtype = param_dtype
 
 
 def parameters(options: BlockOptions) -> dict[tuple[str, ...], Parameter]:
@@ -122,7 +146,9 @@ def parameters(options: BlockOptions) -> dict[tuple[str, ...], Parameter]:
     def experts(part: str, count: int, outer: int, inner: int, axis: str) -> dict[Any, Parameter]:
         def stacked(axes: str, *member: int) -> Parameter:
             axes = "." * len(layers) + axis + axes[:: -1 if options.transposed else 1]
-            return Parameter((*layers, count), member, axes, options.transposed)
+            is_quantized = options.quantize and (part == "experts" or options.quantize_shared)
+            layout = _layout(options).fitted(*member[::-1]) if is_quantized and member[1:] else None
+            return Parameter((*layers, count), member, axes, options.transposed, layout)
 
         inward = ("gate", "up") if options.gated else ("up",)
         if options.gated and options.fused:
@@ -151,6 +177,22 @@ def parameters(options: BlockOptions) -> dict[tuple[str, ...], Parameter]:
     return found
 
 
+def stored(
+    path: tuple[str, ...],
+    parameter: Parameter,
+    array: Array,
+    names: AxisNames | None,
+    box: Callable[[Array, Any], Any],
+) -> Any:
+    """Plain weights as the block holds them. `box` attaches axis names, or None, to an array."""
+    layout = parameter.layout
+    if layout is None:
+        return box(array, names)
+    q = quantize_named(".".join(path), array, layout.format, layout.block, layout.transposed)
+    axes = [None] * 3 if names is None else layout.stored_axes(names, None)
+    return {key: box(a, own) for (key, a), own in zip(q.to_dict().items(), axes, strict=True)}
+
+
 class Initializers(NamedTuple):
     """A block's initializers, and how their kind of Flax attaches axis names to an array.
 
@@ -176,7 +218,7 @@ class Initializers(NamedTuple):
         box = self.kernel_init(key, (1, 1), self.param_dtype)
         names = self.unbox(box)[1]
         if names is None:
-            return array
+            return stored(path, parameter, array, None, lambda array, _: array)
         if len(names) != 3:
             raise ValueError(f"kernel_init must name the three axes [E, H, I]; got {names}")
         if path == ("experts", "gate_up") and names[2] is not None:
@@ -185,7 +227,8 @@ class Initializers(NamedTuple):
                 stacklevel=1,
             )
         named = dict(zip("EHI", names, strict=True))
-        return self.rebox(box, array, tuple(map(named.get, parameter.axes)))
+        names = tuple(map(named.get, parameter.axes))
+        return stored(path, parameter, array, names, functools.partial(self.rebox, box))
 
     def _draw(self, key: Array, parameter: Parameter) -> Array:
         is_bias = len(parameter.member) == 1
@@ -197,9 +240,16 @@ class Initializers(NamedTuple):
 
 
 def experts_of(options: BlockOptions, arrays: Params, dtype: DTypeLike | None) -> Experts:
-    """The kernels read a bias of any dtype, so only matrices are converted."""
-    dtype = arrays["down"].dtype if dtype is None else dtype
-    arrays = {name: a if name.endswith("_bias") else a.astype(dtype) for name, a in arrays.items()}
+    """The kernels read a bias of any dtype, so only plain matrices are converted."""
+
+    def convert(name: str, array: Any) -> Any:
+        if isinstance(array, Mapping):
+            return Quantized.from_dict(array)
+        if name.endswith("_bias"):
+            return array
+        return array.astype(arrays["down"].dtype if dtype is None else dtype)
+
+    arrays = {name: convert(name, array) for name, array in arrays.items()}
     return Experts(**arrays, activation=options.activation, transposed=options.transposed)
 
 
@@ -213,9 +263,10 @@ def apply(
 ) -> Any:
     """The block's result, for the arguments that `nnx.MoE.__call__` describes."""
     x, mask = jnp.asarray(x), None if mask is None else jnp.asarray(mask)
-    _check_call(options, params, x, mask, layer)
+    _check_layouts(options, params)
     experts = experts_of(options, params["experts"], options.dtype)
-    dtype = experts.down.dtype
+    _check_call(options, experts, x, mask, layer)
+    dtype: Any = options.dtype if options.quantize else experts.down.dtype
 
     def of_layer(array: Array) -> Array:
         if layer is None:
@@ -247,8 +298,18 @@ def apply(
     return y, picks.sum(tuple(range(ids.ndim)), dtype=jnp.int32)
 
 
+def _check_layouts(options: BlockOptions, params: Params) -> None:
+    """Parameters may have been restored from a block of another format."""
+    for path, parameter in parameters(options).items():
+        held = functools.reduce(operator.getitem, path, params)
+        found = Quantized.from_dict(held).layout if isinstance(held, Mapping) else None
+        if found != parameter.layout:
+            wanted, got = (own.name if own else "plain" for own in (parameter.layout, found))
+            raise ValueError(f"{'.'.join(path)} must be {wanted}, by the options; got {got}")
+
+
 def _check_call(
-    options: BlockOptions, params: Params, x: Array, mask: Array | None, layer: ArrayLike | None
+    options: BlockOptions, experts: Experts, x: Array, mask: Array | None, layer: ArrayLike | None
 ) -> None:
     arguments.check_floating("x", x)
     arguments.check_shape("x", x, (*x.shape[:-1], options.hidden_size), "[..., hidden_size]")
@@ -257,7 +318,7 @@ def _check_call(
         # An additive mask of 0 and -inf would be read the wrong way round.
         if jnp.issubdtype(mask.dtype, jnp.inexact):
             raise TypeError(f"mask must have a boolean or integer dtype; got {mask.dtype}")
-    shape = params["experts"]["down"].shape
+    shape = experts.down.shape
     if len(shape) != (3 if layer is None else 4):
         raise ValueError(
             "layer must be given for a stack of layers, and only then;"

@@ -1,6 +1,7 @@
 """A Mixture-of-Experts block for Flax Linen. Needs the `flax` extra."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -28,6 +29,7 @@ class MoE(nn.Module, _block.BlockOptions):
 
     def __post_init__(self) -> None:
         _block.check_options(self)
+        _block.settle_dtype(self, self.param_dtype)
         super().__post_init__()
 
     @nn.compact
@@ -52,10 +54,23 @@ class MoE(nn.Module, _block.BlockOptions):
             self, traverse_util.unflatten_dict(params), x, mask, layer, return_counts
         )
 
+    @nn.nowrap
+    def quantize_params(self, params: _block.Params) -> dict[str, Any]:
+        """This module's `params` collection, from that of the same module without `quantize`."""
+        if not self.quantize:
+            raise ValueError("quantize_params needs a module with a format; got quantize=None")
+        flat = traverse_util.flatten_dict(params)
+        for path, parameter in _block.parameters(self).items():
+            if path not in flat:
+                raise ValueError(f"params must have a plain {'.'.join(path)}; got {list(flat)}")
+            box = functools.partial(_rebox, flat[path])
+            flat[path] = _block.stored(path, parameter, *_unbox(flat[path]), box)
+        return traverse_util.unflatten_dict(flat)
+
 
 def _unbox(value: Any) -> tuple[Array, _block.AxisNames | None]:
     return (value.value, value.names) if isinstance(value, nn.Partitioned) else (value, None)
 
 
-def _rebox(box: Any, array: Array, names: _block.AxisNames) -> Any:
-    return box.replace(value=array, names=names)
+def _rebox(box: Any, array: Array, names: _block.AxisNames | None) -> Any:
+    return array if names is None else box.replace(value=array, names=names)

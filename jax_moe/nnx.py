@@ -1,6 +1,7 @@
 """A Mixture-of-Experts block for Flax NNX. Needs the `flax` extra."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_moe import _block
 from jax_moe._experts import Experts
+from jax_moe._quantize import dequantize
+from jax_moe._quantized import Block, block_of, map_quantized
 
 __all__ = ["ExpertParams", "MoE", "Params"]
 
@@ -18,21 +21,22 @@ __all__ = ["ExpertParams", "MoE", "Params"]
 class Params(nnx.Module):
     """One part of a block, whose parameters are its attributes."""
 
-    def __init__(self, params: dict[str, nnx.Param]) -> None:
+    def __init__(self, params: dict[str, Any]) -> None:
         for name, param in params.items():
-            setattr(self, name, param)
+            setattr(self, name, Params(param) if isinstance(param, dict) else param)
 
 
 class ExpertParams(Params):
     """The parameters behind one `jax_moe.Experts`, under the names of its fields."""
 
-    def __init__(self, params: dict[str, nnx.Param], options: _block.BlockOptions) -> None:
+    def __init__(self, params: dict[str, Any], options: _block.BlockOptions) -> None:
         super().__init__(params)
         self.options = options
 
     def __call__(self, dtype: DTypeLike | None = None) -> Experts:
         """The arrays themselves, unless `dtype` asks for a conversion."""
-        return _block.experts_of(self.options, _arrays(self), dtype)
+        experts = _block.experts_of(self.options, _arrays(self), dtype)
+        return experts if dtype is None else map_quantized(lambda q: dequantize(q, dtype), experts)
 
 
 class MoE(nnx.Module):
@@ -53,6 +57,7 @@ class MoE(nnx.Module):
 
     router: Any
     experts: Any
+    shared_expert: Any
 
     def __init__(
         self,
@@ -70,9 +75,10 @@ class MoE(nnx.Module):
         sizes = hidden_size, intermediate_size, num_experts, top_k
         self.options = _block.BlockOptions(*sizes, **options)
         _block.check_options(self.options)
+        _block.settle_dtype(self.options, param_dtype)
         initialize = _block.Initializers(kernel_init, bias_init, param_dtype, _unbox, _rebox)
         params = {
-            path: nnx.Param(initialize(rngs.params(), path, parameter))
+            path: _as_params(initialize(rngs.params(), path, parameter))
             for path, parameter in _block.parameters(self.options).items()
         }
         for name, part in traverse_util.unflatten_dict(params).items():
@@ -98,6 +104,45 @@ class MoE(nnx.Module):
             unmasked tokens, int32 `[E]`.
         """
         return _block.apply(self.options, _arrays(self), x, mask, layer, return_counts)
+
+    def quantize(self, format: str, *, block: Block | None = None, shared: bool = True) -> None:
+        """Replaces the experts' matrices by `jax_moe.quantize`'s, in place.
+
+        The block becomes one made with the options `quantize`, `quantize_block` and
+        `quantize_shared`.
+        """
+        if self.options.quantize:
+            raise ValueError(f"the block is already quantized, as {self.options.quantize}")
+        block_of(format, block)
+        options = dataclasses.replace(
+            self.options, quantize=format, quantize_block=block, quantize_shared=shared
+        )
+        _block.check_options(options)
+        _block.settle_dtype(options, self.experts.down.dtype)
+
+        def like(param: Any, array: Array, names: _block.AxisNames | None) -> nnx.Param:
+            return param.replace(array, **({"out_sharding": names} if names else {}))
+
+        parts = {}
+        for path, parameter in _block.parameters(options).items():
+            if parameter.layout:
+                param: Any = functools.reduce(getattr, path, self)
+                names, box = (
+                    param.get_metadata("out_sharding", None),
+                    functools.partial(like, param),
+                )
+                parts[path] = Params(_block.stored(path, parameter, param[...], names, box))
+        for (name, matrix), params in parts.items():
+            setattr(getattr(self, name), matrix, params)
+        self.options = self.experts.options = options
+        if options.shared_size:
+            self.shared_expert.options = options
+
+
+def _as_params(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: nnx.Param(array) for name, array in value.items()}
+    return nnx.Param(value)
 
 
 def _arrays(module: nnx.Module) -> dict[str, Any]:

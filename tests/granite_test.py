@@ -11,6 +11,7 @@ from absl.testing import parameterized
 from scipy import special
 
 import oracle
+from formats import decoded
 from harness import BEST, BF16, CPU, assert_rows_close, normal, on
 from oracle import f64
 
@@ -106,6 +107,17 @@ class GraniteTest(parameterized.TestCase):
         tokens = np.int32([3, 14, 15, 9, 26, 5])
         logits = np.stack(kernel.run(last_two, granite.load(self.folder), tokens))
         expected = oracle.Expected(expected_logits(self.tensors, tokens)[-2:], 0)
+        assert_rows_close(logits, expected, kernel.tolerance(BF16))
+
+    @on(CPU[:1])
+    def test_with_quantized_experts(self, kernel):
+        model, tokens = granite.load(self.folder, "int4"), np.int32([3, 14, 15, 9])
+        for i, block in enumerate(model.blocks):
+            experts, name = block.moe.experts(), f"layers.{i}.block_sparse_moe"
+            self.tensors[f"{name}.input_linear"] = f64(decoded(experts.gate_up))
+            self.tensors[f"{name}.output_linear"] = f64(decoded(experts.down))
+        logits = kernel.run(lambda model: model(tokens, 0, model.empty_cache(4))[0][None], model)
+        expected = oracle.Expected(expected_logits(self.tensors, tokens)[-1:], 0)
         assert_rows_close(logits, expected, kernel.tolerance(BF16))
 
     @on(CPU[:1])
