@@ -16,6 +16,9 @@ from harness import BEST, BF16, CPU, F32, assert_rows_close, normal, on
 torch = pytest.importorskip("torch", exc_type=ModuleNotFoundError)
 transformers = pytest.importorskip("transformers", exc_type=ModuleNotFoundError)
 
+import safetensors.torch  # noqa: E402
+from transformers.integrations import finegrained_fp8, mxfp4  # noqa: E402
+
 from jax_moe._loader.families import FAMILIES  # noqa: E402
 
 # The sizes all differ, so that no axis can stand in for another.
@@ -89,11 +92,11 @@ class FamilyTest(parameterized.TestCase):
         model.save_pretrained(folder, **options)
         return folder
 
-    def check(self, kernel, model, *folders, x=X, dtype=F32):
+    def check(self, kernel, model, *folders, x=X, dtype=F32, **options):
         run, expected = jax.jit(lambda block, x: block(x)), their_block(model, x)
         for folder in folders:
             with jax.default_matmul_precision("highest"):
-                y = run(jax_moe.load_moe(folder, 1), x)
+                y = run(jax_moe.load_moe(folder, 1, **options), x)
             self.assertEqual((y.dtype, y.devices()), (dtype, {kernel.device}))
             assert_rows_close(y, expected, kernel.tolerance(dtype, full_precision=True))
 
@@ -135,6 +138,52 @@ class FamilyTest(parameterized.TestCase):
         experts = model.model.layers[1].mlp.experts
         experts.limit, experts.alpha = 2.0, 1.2  # Older transformers do not read them.
         self.check(kernel, model, self.save(model))
+
+    def rewrite(self, model, quantization, convert):
+        """Saves the model, with `convert(name, tensor)` in place of each routed expert's matrix."""
+        folder = self.save(model)
+        tensors = safetensors.torch.load_file(folder / "model.safetensors")
+        for name in [n for n in tensors if ".experts." in n and not n.endswith("bias")]:
+            tensors |= convert(name, tensors.pop(name))
+        safetensors.torch.save_file(tensors, folder / "model.safetensors")
+        config = json.loads((folder / "config.json").read_text())
+        config |= {"quantization_config": quantization.to_dict()} if quantization else {}
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+    @on(CPU[:1])
+    def test_mxfp4_as_transformers_decodes_it(self, kernel):
+        model = model_of("gpt_oss", LOCAL | {"intermediate_size": 64})
+        generator = torch.Generator().manual_seed(0)
+
+        def convert(name, tensor):
+            shape = len(tensor), tensor.shape[2], tensor.shape[1] // 32
+            blocks = torch.randint(256, (*shape, 16), dtype=torch.uint8, generator=generator)
+            scales = torch.randint(121, 125, shape, dtype=torch.uint8, generator=generator)
+            weights = mxfp4.convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+            model.state_dict()[name].copy_(weights)
+            return {f"{name}_blocks": blocks, f"{name}_scales": scales}
+
+        folder = self.rewrite(model, transformers.Mxfp4Config(), convert)
+        self.check(kernel, model, folder, param_dtype=F32)
+
+    @on(CPU[:1])
+    def test_block_fp8_as_transformers_decodes_it(self, kernel):
+        model = model_of("qwen3_moe", QWEN | {"hidden_size": 256, "moe_intermediate_size": 384})
+        generator = torch.Generator().manual_seed(0)
+
+        def convert(name, tensor):
+            values = tensor.to(torch.float8_e4m3fn)
+            scales = 0.1 + 0.3 * torch.rand([n // 128 for n in tensor.shape], generator=generator)
+            weights[name] = decode(values, scales, torch.float32)
+            return {name: values, f"{name}_scale_inv": scales}
+
+        decode, weights = finegrained_fp8.Fp8Dequantize(None)._dequantize_one, {}
+        folder = self.rewrite(model, transformers.FineGrainedFP8Config(), convert)
+        exact = self.rewrite(model, None, lambda name, _: {name: weights[name]})
+        theirs = type(model).from_pretrained(exact, experts_implementation="eager")
+        x = normal(np.random.default_rng(0), (2, 20, 256), F32)
+        self.check(kernel, theirs, folder, x=x, param_dtype=F32)
 
     @parameterized.parameters("deepseek_v3", "llama4_text", "nemotron_h", "qwen3_moe")
     def test_dense_layers(self, name):

@@ -177,13 +177,12 @@ class ErrorsTest(CheckpointCase):
     @parameterized.parameters(
         ({"model_type": "dbrx"}, "model_type in .*config.json must be one of .*mixtral.*'dbrx'"),
         ({"model_type": ...}, "config.json has no model_type"),
-        ({"quantization_config": {"quant_method": "fp8", "fmt": "e4m3"}}, "quantized as fp8 e4m3"),
-        ({"quantization_config": {"quant_method": "mxfp4"}}, "quantized as mxfp4"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quant_method must be .*; got 'awq'"),
         (
             {"text_config": CONFIG, "quantization_config": {"quant_method": "compressed-tensors"}},
-            "quantized as compressed-tensors",
+            "format must be 'pack-quantized'; got None",
         ),
-        ({"quantization": {"bits": 4}}, "quantized as quantization={'bits': 4}"),
+        ({"quantization": {"bits": 4}}, "quantization in .*config.json cannot be loaded"),
         ({"hidden_act": "mish"}, "hidden_act in .* must be one of .*; got 'mish'"),
         ({"num_experts": ...}, "has no num_experts or num_local_experts or n_routed_experts"),
         ({"num_local_experts": 8}, "contradicts itself: .*'num_local_experts': 8"),

@@ -51,14 +51,11 @@ class Config:
         return f"{key} in {self.path}"
 
     @property
-    def quantization(self) -> str | None:
-        """The method's name, with its format where it has several."""
-        for key in ("quantization_config", "compression_config", "quantization"):
-            if settings := self._outer.get(key) or self.fields.get(key):
-                known = ("quant_method", "format", "fmt", "quant_algo")
-                names = [settings.get(name) for name in known] if isinstance(settings, dict) else []
-                return " ".join(str(name) for name in names if name) or f"{key}={settings}"
-        return None
+    def quantization(self) -> Any:
+        """The settings, under any of the keys that tools use; None if there are none."""
+        keys = ("quantization_config", "compression_config", "quantization")
+        found = (own.get(key) for key in keys for own in (self._outer, self.fields))
+        return next(filter(None, found), None)
 
 
 Reader = Callable[[Config], Any]

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import json
+import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,20 @@ from safetensors import SafetensorError, safe_open
 from jax_moe._loader.config import Config, read_json
 
 _CONFIG, _SINGLE, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-_DTYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
+_DTYPES = {
+    "BF16": jnp.bfloat16,
+    "F16": jnp.float16,
+    "F32": jnp.float32,
+    "U8": jnp.uint8,
+}
+
+
+def _offsets_in(path: Path) -> dict[str, int]:
+    """Where each tensor starts: after the header's 8-byte length, and the header."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        return {name: file.tell() + entry["data_offsets"][0] for name, entry in header.items()}
 
 
 class Checkpoint(contextlib.ExitStack):
@@ -25,7 +40,7 @@ class Checkpoint(contextlib.ExitStack):
     def __init__(self, name: str | os.PathLike[str], revision: str | None) -> None:
         super().__init__()
         self.name, self._readers = os.fspath(name), dict[str, Any]()
-        self._folder = Path(name).expanduser()
+        self._folder, self._offsets = Path(name).expanduser(), dict[Path, dict[str, int]]()
         is_path = not isinstance(name, str) or name.startswith(("/", ".", "~"))
         self._is_local = is_path or self._folder.exists()
         if not self._is_local:
@@ -62,24 +77,37 @@ class Checkpoint(contextlib.ExitStack):
     def shape(self, tensor: str) -> tuple[int, ...]:
         return tuple(self._header(tensor).get_shape())
 
-    def dtype(self, tensor: str) -> np.dtype:
-        name = self._header(tensor).get_dtype()
-        if name not in _DTYPES:
+    def check_dtype(self, tensor: str, allowed: Sequence[str]) -> None:
+        if (name := self._header(tensor).get_dtype()) not in allowed:
             raise ValueError(
-                f"{tensor} in {self.name} is {name}. Only {', '.join(_DTYPES)} can be loaded, and"
-                " no quantized weights"
+                f"{tensor} in {self.name} is {name}; its config needs {' or '.join(allowed)}"
             )
-        return np.dtype(_DTYPES[name])
+
+    def dtype(self, tensor: str) -> np.dtype:
+        return np.dtype(_DTYPES[self._header(tensor).get_dtype()])
 
     def read(self, tensor: str, index: int | None) -> np.ndarray:
         """The tensor, or one slice along its first axis."""
         shard = self.shard_of[tensor]
+        if self._header(tensor).get_dtype() == "F8_E4M3":
+            return self._read_float8(tensor, index)
         with self._errors_of(shard):
             if index is None:
                 return self._readers[shard].get_tensor(tensor)
             # `pread` would read all the slices. Mapped pages stay resident, so the map is brief.
             with safe_open(self._folder / shard, "np") as mapped:
                 return mapped.get_slice(tensor)[index]
+
+    def _read_float8(self, tensor: str, index: int | None) -> np.ndarray:
+        """safetensors has checked the file, but cannot give this dtype to NumPy."""
+        path, shape = self._folder / self.shard_of[tensor], self.shape(tensor)[index is not None :]
+        if path not in self._offsets:
+            self._offsets[path] = _offsets_in(path)
+        size = math.prod(shape)
+        start = self._offsets[path][tensor] + (index or 0) * size
+        return (
+            np.fromfile(path, np.uint8, size, offset=start).view(jnp.float8_e4m3fn).reshape(shape)
+        )
 
     def _header(self, tensor: str) -> Any:
         with self._errors_of(self.shard_of[tensor]):

@@ -14,11 +14,14 @@ from jax.typing import DTypeLike
 from tqdm import tqdm
 
 from jax_moe import _arguments as arguments
-from jax_moe import _block, _native
+from jax_moe import _block, _native, _quantize
+from jax_moe._experts import MATRICES
 from jax_moe._loader.config import Config
 from jax_moe._loader.families import FAMILIES, Family
 from jax_moe._loader.files import Checkpoint
-from jax_moe._loader.plan import Path, Piece, plan
+from jax_moe._loader.plan import Groups, Path, Piece, find_blocks, plan, quantized_parts
+from jax_moe._loader.schemes import Scheme, scheme_of
+from jax_moe._quantized import FORMATS, Block, block_of
 from jax_moe.nnx import MoE
 
 # `device_put` shares a NumPy array with the CPU backend only at this alignment.
@@ -30,6 +33,8 @@ def load_moe(
     checkpoint: str | os.PathLike[str],
     layer: int | Sequence[int],
     *,
+    quantize: str | None = None,
+    quantize_block: Block | None = None,
     revision: str | None = None,
     param_dtype: DTypeLike | None = None,
     sharding: _block.AxisNames | None = None,
@@ -39,38 +44,84 @@ def load_moe(
     Args:
       checkpoint: A folder, or a model's name. Only the shards that hold the layer are downloaded.
       layer: Counted from 0, dense layers included. Several give a stack, in that order.
+      quantize, quantize_block: The `format` and `block` of `jax_moe.quantize`, for the experts. A
+        checkpoint that is quantized stays so, and takes no other.
       revision: For a name: a branch, tag or commit.
       param_dtype: Converts the experts' matrices, which by default keep the checkpoint's dtype.
+        For quantized ones, it is the dtype of the computation.
       sharding: The axes of the current mesh that divide `[E, H, I]`, as `("ep", None, "tp")`.
     """
     layers = _layer_numbers(layer)
     if param_dtype is not None:
         names = [dtype.name for dtype in _native.DTYPES]
         arguments.check_choice("param_dtype", jnp.dtype(param_dtype).name, names)
+    if quantize is not None or quantize_block is not None:
+        block_of(quantize, quantize_block, ("quantize", "quantize_block"))
     with Checkpoint(checkpoint, revision) as files:
-        family = _family_of(files.config)
+        family, scheme = _family_of(files.config), scheme_of(files.config)
         options = family.options_for(files.config)
         options["num_layers"] = len(layers) if isinstance(layer, Sequence) else None
-        block = _empty_block(files.config, options, sharding)
-        groups = plan(files, family, block.options, layers)
+        _check_options(files.config, options)
+        blocks = find_blocks(files, family, layers)
+        parts = quantized_parts(family, blocks, scheme) if scheme else set()
+        scheme = scheme if "experts" in parts else None
+        options |= _quantization(files, scheme, quantize, quantize_block)
+        if scheme:
+            options["quantize_shared"] = "shared_expert" in parts or not options.get("shared_size")
+        groups = plan(files, family, _block.BlockOptions(**options), blocks, scheme)
         dtypes = _dtypes(files, groups, param_dtype)
-        parameters = _block.parameters(block.options)
-        total = sum(math.prod(p.shape) * dtypes[path].itemsize for path, p in parameters.items())
-        with tqdm(
-            desc=f"Loading layer {layer}",
-            total=total,
-            unit="B",
-            unit_scale=True,
-            delay=_QUIET_SECONDS,
-        ) as progress:
-            for paths, pieces in groups.items():
-                arrays = [_aligned(parameters[path].shape, dtypes[path]) for path in paths]
-                for piece in pieces:
-                    _fill(arrays, files, piece, parameters[paths[0]].transposed, family.interleaved)
-                    progress.update(sum(array[piece.place].nbytes for array in arrays))
-                for path in paths:
-                    _place(functools.reduce(getattr, path, block), arrays.pop(0))
+        if options["quantize"]:
+            options["dtype"] = _plain_dtype(dtypes, param_dtype)
+        block = _empty_block(options, sharding)
+        _read(block, files, groups, dtypes, family.interleaved, f"Loading layer {layer}")
     return block
+
+
+def _read(
+    block: MoE,
+    files: Checkpoint,
+    groups: Groups,
+    dtypes: dict[Path, np.dtype],
+    interleaved: bool,
+    title: str,
+) -> None:
+    """Fills the block's parameters, which are shapes so far."""
+    parameters = _block.parameters(block.options)
+    params = {path: _params_at(block, path) for path in parameters}
+
+    def dtype_of(path: Path, leaf: str) -> np.dtype:
+        return dtypes.get(path if leaf == "weights" else (*path, leaf), params[path][leaf].dtype)
+
+    total = sum(
+        math.prod(param.shape) * dtype_of(path, leaf).itemsize
+        for path in params
+        for leaf, param in params[path].items()
+        if leaf in ("weights", "values", "scales")
+    )
+    with tqdm(desc=title, total=total, unit="B", unit_scale=True, delay=_QUIET_SECONDS) as progress:
+        for paths, pieces in groups.items():
+            parameter = parameters[paths[0]]
+            arrays = [
+                {leaf: _aligned(p.shape, dtype_of(path, leaf)) for leaf, p in params[path].items()}
+                for path in paths
+            ]
+            for piece in pieces:
+                parts = _parts(files, piece, parameter, len(paths), interleaved)
+                progress.update(_fill(arrays, piece.place, parts))
+            for path in paths:
+                for leaf, param in params[path].items():
+                    _place(param, arrays[0].pop(leaf))
+                arrays.pop(0)
+
+
+def _params_at(block: MoE, path: Path) -> dict[str, Any]:
+    """The `nnx.Param` of each leaf, which for a plain parameter is "weights"."""
+    node = functools.reduce(getattr, path, block)
+    return (
+        {"weights": node}
+        if isinstance(node, nnx.Param)
+        else {k: v for k, v in vars(node).items() if isinstance(v, nnx.Param)}
+    )
 
 
 def _layer_numbers(layer: Any) -> list[int]:
@@ -85,19 +136,29 @@ def _layer_numbers(layer: Any) -> list[int]:
 def _family_of(config: Config) -> Family:
     name = config.get("model_type")
     arguments.check_choice(config.name("model_type"), name, list(FAMILIES))
-    if config.quantization:
-        raise ValueError(
-            f"{config.path} says that the weights are quantized as {config.quantization}."
-            " Only bfloat16, float16 and float32 checkpoints can be loaded"
-        )
     return FAMILIES[name]
 
 
-def _empty_block(config: Config, options: dict[str, Any], sharding: Any) -> MoE:
+def _check_options(config: Config, options: dict[str, Any]) -> None:
     try:
         _block.check_options(_block.BlockOptions(**options))
     except ValueError as error:
         raise ValueError(f"{config.path} describes no valid block: {error}") from error
+
+
+def _quantization(
+    files: Checkpoint, scheme: Scheme | None, format: str | None, block: Block | None
+) -> dict[str, Any]:
+    if scheme and (format not in (None, scheme.format) or block not in (None, scheme.block)):
+        raise ValueError(
+            f"quantize must be None or {scheme.format!r} with a block of {scheme.block}, as"
+            f" {files.name} is already quantized; got {format!r} with quantize_block={block!r}"
+        )
+    format, block = scheme or (format, block)
+    return {"quantize": format, "quantize_block": block}
+
+
+def _empty_block(options: dict[str, Any], sharding: Any) -> MoE:
     init: Any = nnx.initializers.zeros
     if sharding is not None:
         if isinstance(sharding, str) or len(sharding) != 3:
@@ -107,46 +168,82 @@ def _empty_block(config: Config, options: dict[str, Any], sharding: Any) -> MoE:
 
 
 def _dtypes(
-    files: Checkpoint, groups: dict[tuple[Path, ...], list[Piece]], param_dtype: DTypeLike | None
+    files: Checkpoint, groups: Groups, param_dtype: DTypeLike | None
 ) -> dict[Path, np.dtype]:
     """The checkpoint's own, so a router stored in float32 stays so. The kernels' must agree."""
     dtypes: dict[Path, np.dtype] = {}
     matrices: dict[np.dtype, str] = {}
+    scales: dict[Path, np.dtype] = {}
     for paths, pieces in groups.items():
-        found = {files.dtype(piece.tensor): piece.tensor for piece in pieces}
+        found = {files.dtype(p.tensor): p.tensor for p in pieces if p.leaf in ("weights", "scales")}
         dtype = functools.reduce(jnp.promote_types, found)
+        if pieces[0].leaf != "weights":
+            scales |= {(*path, "scales"): dtype for path in paths}
+            continue
         if paths[0] == ("selection_bias",):
             dtype = np.dtype(np.float32)
-        elif paths[0][-1] in ("gate", "up", "down"):
+        elif paths[0][-1] in MATRICES:
             matrices |= found
             dtype = dtype if param_dtype is None else np.dtype(param_dtype)
         dtypes |= dict.fromkeys(paths, dtype)
     if param_dtype is None and len(matrices) > 1:
         mixed = ", ".join(f"{tensor} is {dtype}" for dtype, tensor in matrices.items())
         raise ValueError(f"in {files.name}, {mixed}. Pass param_dtype to give them one dtype")
-    return dtypes
+    return dtypes | {path: functools.reduce(jnp.promote_types, scales.values()) for path in scales}
+
+
+def _plain_dtype(dtypes: dict[Path, np.dtype], param_dtype: DTypeLike | None) -> np.dtype:
+    """What quantized experts compute in."""
+    found = (dtype for path, dtype in dtypes.items() if path[-1] in MATRICES)
+    return np.dtype(next(found, jnp.bfloat16) if param_dtype is None else param_dtype)
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
-def _fill(
-    arrays: list[np.ndarray], files: Checkpoint, piece: Piece, transposed: bool, interleaved: bool
-) -> None:
-    values = files.read(piece.tensor, piece.expert)
-    values = values.T if piece.flipped else values
+def _parts(
+    files: Checkpoint, piece: Piece, parameter: _block.Parameter, count: int, interleaved: bool
+) -> list[dict[str, Any]]:
+    """What a piece holds of each of `count` parameters, by leaf."""
+    if piece.leaf is None:
+        inputs, outputs = parameter.member
+        if (shape := files.read(piece.tensor, piece.expert).tolist()) != [outputs * count, inputs]:
+            raise ValueError(
+                f"{piece.tensor} must be {[outputs * count, inputs]}, by {files.config.path};"
+                f" got {shape}"
+            )
+        return [{}] * count
+    rows, layout = files.read(piece.tensor, piece.expert), parameter.layout
+    if piece.leaf == "weights":
+        rows = rows if piece.flipped != parameter.transposed else rows.T
+    elif piece.leaf == "values" and layout:
+        width = layout.matrix_shapes(*parameter.member[::-1])[0][1]
+        rows = rows.reshape(len(rows), -1).view(FORMATS[layout.format].values)[:, :width]
     # The parameters divide the output axis.
-    values, count = values.T if transposed else values, len(arrays)
-    parts = (
-        [values[..., i::count] for i in range(count)]
-        if interleaved
-        else np.split(values, count, -1)
+    parts = [rows[i::count] for i in range(count)] if interleaved else np.split(rows, count)
+    if piece.leaf != "weights":
+        return [{piece.leaf: part} for part in parts]
+    if layout is None:
+        return [{"weights": part if parameter.transposed else part.T} for part in parts]
+    rounded = (
+        _quantize.quantize(p, layout.format, block=layout.block, transposed=True) for p in parts
     )
-    for array, part in zip(arrays, parts, strict=True):
-        array[piece.place] = part.T if transposed else part
+    return [{"values": q.values, "scales": q.scales} for q in rounded]
+
+
+def _fill(
+    arrays: list[dict[str, np.ndarray]], place: tuple[int, ...], parts: list[dict[str, Any]]
+) -> int:
+    """Gives the bytes written."""
+    written = 0
+    for own, part in zip(arrays, parts, strict=True):
+        for leaf, values in part.items():
+            own[leaf][place] = values
+            written += own[leaf][place].nbytes
+    return written
 
 
 def _place(param: Any, array: np.ndarray) -> None:

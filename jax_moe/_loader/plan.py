@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jax_moe._block import BlockOptions, Parameter, parameters
 from jax_moe._loader.families import Family, Layout
 from jax_moe._loader.files import Checkpoint
+from jax_moe._loader.schemes import FLOATS, Scheme
 
 # Not any prefix: vision towers and multi-token heads number their layers from 0 as well.
 _LAYER = re.compile(
@@ -22,6 +23,8 @@ class Piece(NamedTuple):
     Attributes:
       shape: What the whole tensor's must be.
       flipped: Whether it is stored the other way round from the parameters.
+      leaf: "weights" for a plain tensor, and otherwise as in `Stored`.
+      dtypes: Those that it may have.
     """
 
     tensor: str
@@ -29,6 +32,11 @@ class Piece(NamedTuple):
     place: tuple[int, ...]
     shape: tuple[int, ...]
     flipped: bool
+    leaf: str | None = "weights"
+    dtypes: tuple[str, ...] = FLOATS
+
+
+Groups = dict[tuple[Path, ...], list[Piece]]
 
 
 class Block(NamedTuple):
@@ -38,11 +46,26 @@ class Block(NamedTuple):
     tensors: set[str]
 
 
+def quantized_parts(family: Family, blocks: Sequence[Block], scheme: Scheme) -> set[str]:
+    """Which of "experts" and "shared_expert" have scales. A checkpoint may leave either plain."""
+    names = {name for block in blocks for name in _patterns(block)}
+    return {
+        into.split(".")[0]
+        for layout in family.layouts
+        for name, into in layout.items()
+        if name + scheme.scales_suffix in names
+    }
+
+
 def plan(
-    checkpoint: Checkpoint, family: Family, options: BlockOptions, layers: Sequence[int]
-) -> dict[tuple[Path, ...], list[Piece]]:
+    checkpoint: Checkpoint,
+    family: Family,
+    options: BlockOptions,
+    blocks: Sequence[Block],
+    scheme: Scheme | None,
+) -> Groups:
     """The pieces of each group of parameters that share their tensors. Opens their shards."""
-    blocks, wanted = _blocks(checkpoint, family, layers), parameters(options)
+    wanted = parameters(options)
     layout = max(family.layouts, key=lambda layout: _overlap(layout, blocks[0]))
     groups = {}
     for name, into in layout.items():
@@ -52,27 +75,28 @@ def plan(
         groups[paths] = [
             piece
             for i, block in enumerate(blocks)
-            for piece in _pieces(
+            for plain in _pieces(
                 block.prefix + name, paths, wanted[paths[0]], (i,) if options.num_layers else ()
             )
+            for piece in _as_stored(plain, scheme, wanted[paths[0]], len(paths))
         ]
-    shapes = {piece.tensor: piece.shape for pieces in groups.values() for piece in pieces}
-    _check(checkpoint, shapes, {tensor for block in blocks for tensor in block.tensors})
+    needed = {piece.tensor: piece for pieces in groups.values() for piece in pieces}
+    _check(checkpoint, needed, {tensor for block in blocks for tensor in block.tensors})
     return groups
 
 
-def _check(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]], present: set[str]) -> None:
-    """Checks that the tensors `present` are those of `shapes`, and no more."""
-    missing, others = sorted(shapes.keys() - present), sorted(present - shapes.keys())
+def _check(checkpoint: Checkpoint, needed: dict[str, Piece], present: set[str]) -> None:
+    """Checks that the tensors `present` are those `needed`, and no more."""
+    missing, others = sorted(needed.keys() - present), sorted(present - needed.keys())
     if missing:
         instead = f"; it has {_some(others)}" if others else ""
         raise ValueError(f"{checkpoint.name} has no tensor {_some(missing)}{instead}")
     checkpoint.open(present)
-    for tensor, shape in shapes.items():
-        checkpoint.dtype(tensor)  # First, as it explains the shape of a packed tensor.
-        if checkpoint.shape(tensor) != shape:
+    for tensor, piece in needed.items():
+        checkpoint.check_dtype(tensor, piece.dtypes)  # First, as it explains a packed shape.
+        if checkpoint.shape(tensor) != piece.shape:
             raise ValueError(
-                f"{tensor} must have shape {shape}, by {checkpoint.config.path};"
+                f"{tensor} must have shape {piece.shape}, by {checkpoint.config.path};"
                 f" got {checkpoint.shape(tensor)}"
             )
     # transformers saves empty tensors for a shared expert of size 0.
@@ -82,7 +106,7 @@ def _check(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]], present: 
         )
 
 
-def _blocks(checkpoint: Checkpoint, family: Family, layers: Sequence[int]) -> list[Block]:
+def find_blocks(checkpoint: Checkpoint, family: Family, layers: Sequence[int]) -> list[Block]:
     blocks: dict[int, Block] = {}
     numbers = set()
     for match in filter(None, map(_LAYER.fullmatch, checkpoint.shard_of)):
@@ -101,9 +125,13 @@ def _blocks(checkpoint: Checkpoint, family: Family, layers: Sequence[int]) -> li
     return [blocks[layer] for layer in layers]
 
 
+def _patterns(block: Block) -> set[str]:
+    """The block's tensors, as a `Layout` would name them."""
+    return {re.sub(r"\.\d+\.", ".{}.", name.removeprefix(block.prefix)) for name in block.tensors}
+
+
 def _overlap(layout: Layout, block: Block) -> int:
-    names = (tensor.removeprefix(block.prefix) for tensor in block.tensors)
-    return len(layout.keys() & {re.sub(r"\.\d+\.", ".{}.", name) for name in names})
+    return len(layout.keys() & {re.sub("_(packed|blocks)$", "", name) for name in _patterns(block)})
 
 
 def _pieces(
@@ -118,6 +146,30 @@ def _pieces(
         return [Piece(name.format(e), None, (*layer, e), out_in, flipped) for e in range(*experts)]
     shape = experts + (out_in if parameter.transposed else out_in[::-1])
     return [Piece(name, e, (*layer, e), shape, False) for e in range(*experts)]
+
+
+def _as_stored(
+    plain: Piece, scheme: Scheme | None, parameter: Parameter, parts: int
+) -> list[Piece]:
+    """The pieces that a quantized checkpoint has in place of a plain one."""
+    if scheme is None or parameter.layout is None:
+        return [plain]
+    inputs, outputs = parameter.member
+    experts = () if plain.expert is None else plain.shape[:1]
+    if parts > 1 and parameter.layout.tail[0]:
+        raise ValueError(
+            f"{plain.tensor} has a block of scales across gate and up: their {outputs} rows must be"
+            f" a multiple of {scheme.block}"
+        )
+    return [
+        plain._replace(
+            tensor=plain.tensor + own.suffix,
+            shape=experts + own.shape,
+            leaf=own.leaf,
+            dtypes=own.dtypes,
+        )
+        for own in scheme.tensors(outputs * parts, inputs)
+    ]
 
 
 def _some(names: Sequence[str]) -> str:
