@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <numeric>
 #include <vector>
 
 #include "common/problem.h"
@@ -19,34 +18,27 @@
 namespace jax_moe::cpu {
 namespace {
 
-int64_t ResultBytes(const ProductOptions& options, const Product& product) {
-  return int64_t{product.rows} * product.out * SizeOf(options.out_dtype);
+int64_t ResultBytes(const Gemm& gemm) {
+  return gemm.m * gemm.n * SizeOf(gemm.epilogue.out.dtype);
 }
 
-// Product i has matrix `matrices[i]` of a stack of `stack_size`, and
-// `weights_of(i)` finds it.
-template <typename WeightsOf>
-void MultiplyAll(const ProductOptions& options,
-                 const std::vector<Product>& products,
-                 const std::vector<int>& matrices, int stack_size,
-                 WeightsOf weights_of) {
+// The product has matrix `matrix` of `matrices`.
+Gemm GemmOf(const ProductOptions& options, const Product& product,
+            const Weights& weights, int matrix, int matrices) {
+  return {.m = product.rows,
+          .n = product.out,
+          .k = product.in,
+          .rows = {product.lhs, options.dtype, product.in},
+          .weights = weights,
+          .epilogue = {.out = {product.result, options.out_dtype, product.out}},
+          .node = Topology::Get().NodeOfExpert(matrix, matrices)};
+}
+
+void MultiplyAll(std::vector<Gemm>& gemms) {
   int64_t result_bytes = 0;
-  for (const Product& product : products) {
-    result_bytes += ResultBytes(options, product);
-  }
-  std::vector<Gemm> gemms;
-  gemms.reserve(products.size());
-  for (const auto& [lhs, rhs, result, rows, in, out] : products) {
-    gemms.push_back(
-        {.m = rows,
-         .n = out,
-         .k = in,
-         .rows = {lhs, options.dtype, in},
-         .weights = weights_of(gemms.size()),
-         .epilogue = {.out = {result, options.out_dtype, out},
-                      .bypass_cache = result_bytes > kMaxCachedBytes},
-         .node =
-             Topology::Get().NodeOfExpert(matrices[gemms.size()], stack_size)});
+  for (const Gemm& gemm : gemms) result_bytes += ResultBytes(gemm);
+  for (Gemm& gemm : gemms) {
+    gemm.epilogue.bypass_cache = result_bytes > kMaxCachedBytes;
   }
   MultiplyGroup(*ChosenKernels().kernels, gemms);
 }
@@ -72,46 +64,45 @@ void Backend::RaggedDot(const RaggedDotProblem& problem, void* /*scratch*/) {
             result.Offset(problem.rows, 0) * SizeOf(options.out_dtype)}});
 
   // The held groups are consecutive, and so are their rows.
-  std::vector<Product> products;
-  std::vector<int> matrices;
+  std::vector<Gemm> gemms;
+  gemms.reserve(std::min({problem.groups, problem.matrices, problem.rows}));
   int first_held = 0, last_held = 0;
   for (int group = 0, row = 0; group < problem.groups; ++group) {
     const int rows =
         std::clamp(problem.group_sizes[group], 0, problem.rows - row);
     if (const int matrix = held.Find(group); matrix >= 0 && rows > 0) {
-      if (products.empty()) first_held = row;
+      if (gemms.empty()) first_held = row;
       last_held = row + rows;
-      matrices.push_back(matrix);
-      products.push_back({lhs.At(row, 0), problem.rhs.data, result.At(row, 0),
-                          rows, problem.in, problem.out});
+      const Weights weights =
+          MatrixOf(problem.rhs, problem.rhs_encoding, options.dtype,
+                   options.transposed, matrix);
+      gemms.push_back(GemmOf(options,
+                             {lhs.At(row, 0), weights.data[0],
+                              result.At(row, 0), rows, problem.in, problem.out},
+                             weights, matrix, problem.matrices));
     }
     row += rows;
   }
   ZeroRows(result, 0, first_held);
   ZeroRows(result, last_held, problem.rows);
-  MultiplyAll(options, products, matrices, problem.matrices, [&](size_t i) {
-    return MatrixOf(problem.rhs, problem.rhs_encoding, options.dtype,
-                    options.transposed, matrices[i]);
-  });
+  MultiplyAll(gemms);
 }
 
 void Backend::GroupedGemm(const GroupedGemmProblem& problem,
                           void* /*scratch*/) {
+  const bool transposed = problem.options.transposed;
+  std::vector<Gemm> gemms;
   std::vector<Region> results;
+  gemms.reserve(problem.products.size());
   for (const Product& product : problem.products) {
-    results.push_back({product.result, ResultBytes(problem.options, product)});
+    const Weights weights = {
+        {product.rhs}, transposed ? product.in : product.out, transposed};
+    gemms.push_back(GemmOf(problem.options, product, weights, gemms.size(),
+                           problem.products.size()));
+    results.push_back({product.result, ResultBytes(gemms.back())});
   }
   FaultIn(results);
-  std::vector<int> matrices(problem.products.size());
-  std::iota(matrices.begin(), matrices.end(), 0);
-  MultiplyAll(problem.options, problem.products, matrices, matrices.size(),
-              [&](size_t i) -> Weights {
-                const Product& product = problem.products[i];
-                const bool transposed = problem.options.transposed;
-                return {{product.rhs},
-                        transposed ? product.in : product.out,
-                        transposed};
-              });
+  MultiplyAll(gemms);
 }
 
 }  // namespace jax_moe::cpu
