@@ -58,8 +58,8 @@ class Blocking {
     // A block is long in the direction in which the weights are contiguous.
     const int elements =
         (weights_.transposed || task.rows > kManyRows ? kSmallBlockBytes
-                                                      : kBlockBytes) *
-        8 / weights_.Bits(task.gemm->rows.dtype);
+                                                      : kBlockBytes) /
+        sizeof(Element);
     const int narrowest =
         weights_.transposed ? kPanelColumns : Max(task.columns, kPanelColumns);
     block_depth_ =

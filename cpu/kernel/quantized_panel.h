@@ -89,7 +89,6 @@ class QuantizedPanel {
           [&](int) JAX_MOE_INLINE_LAMBDA {
             const uint8_t* const codes = from;
             from += stride;
-            PrefetchToL1(codes, kLineBytes);
             return LoadBytes<Isa, Words>(codes, Plenty{});
           },
           1);
@@ -109,17 +108,20 @@ class QuantizedPanel {
     constexpr int kPerWord = Codes::kPerWord, kSpan = kLanes * kPerWord;
     const auto [matrix, column, columns, first_k, depth] = place;
     const Weights& weights = gemm.weights;
+    const int64_t stride = weights.stride;
     const int shift = weights.encodings[matrix].in_shift;
     const auto* from = static_cast<const uint8_t*>(
         weights.At(matrix, gemm.rows.dtype, first_k, column));
     Prefetcher prefetcher = shared_prefetcher;  // Stays in registers.
     Words codes[kLanes];
     for (int start = 0; start < depth; start += kSpan, from += sizeof(Words)) {
-      TransposeCodes(from, weights.stride, columns,
+      TransposeCodes(from, stride, columns,
                      CeilDiv(depth - start, kPerWord / 4), codes);
       const Words* next = codes;
       for (int k = start; k < Min(depth, start + kSpan); k += kPerWord) {
         if (k % kStep == 0) prefetcher.Tick();
+        // A span has as many words as there are columns to fetch the next of.
+        PrefetchToL1(from, (next - codes) * stride + kLineBytes);
         const Words word = *next++;
         const Floats scale =
             Floats(scales[((first_k + k) >> shift) - (first_k >> shift)]) *
