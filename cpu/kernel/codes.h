@@ -5,8 +5,8 @@
 //   Pair   its i-th and (i + kPerWord / 2)-th, as the low and high bfloat16 of
 //          a word. Only with kHasPairs, which is where that is cheap.
 //
-// Both are exact, in multiples of kUnit, and neither moves anything between
-// lanes.
+// Both are exact, in multiples of kUnit, and leave each word's codes in its own
+// lane.
 
 #ifndef JAX_MOE_CPU_KERNEL_CODES_H_
 #define JAX_MOE_CPU_KERNEL_CODES_H_

@@ -1,0 +1,223 @@
+"""The CPU's weight decoders on random codes and scales, which NumPy decodes for the oracle."""
+
+import functools
+import hashlib
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+
+import jax_moe
+import oracle
+from cpu_processes import output
+from harness import BF16, CPU, DTYPES, F16, F32, assert_rows_close, assert_same_bits, normal, on
+from layers import Layer
+
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+# What each code stands for.
+VALUES = {
+    "int8": np.arange(256, dtype=np.uint8).view(np.int8).astype(np.float64),
+    "fp8": np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(np.float64),
+    "int4": np.arange(16.0) - 8,
+    "mxfp4": np.concatenate([E2M1, -E2M1]),
+}
+# Every number of rows that a stream takes at once, two turns of it, and short and tall panels.
+GROUPS = np.array([1, 2, 3, 4, 0, 5, 8, 9, 35], np.int32)
+
+
+class Kind(NamedTuple):
+    format: str
+    block: int | str
+    scale_dtype: Any
+
+    def block_shape(self, inputs):
+        if self.block == "channel":
+            return 1, inputs
+        return 128 if self.format == "fp8" else 1, self.block
+
+
+KINDS = {
+    "int8": Kind("int8", "channel", F32),
+    "fp8_128": Kind("fp8", 128, F32),
+    "fp8_channel": Kind("fp8", "channel", BF16),
+    "int4_32": Kind("int4", 32, BF16),
+    "int4_64": Kind("int4", 64, F16),
+    "int4_128": Kind("int4", 128, F32),
+    "mxfp4": Kind("mxfp4", 32, np.uint8),
+}
+
+
+class Stack:
+    """Matrices whose `codes`, `[..., out, in]` and unpacked, and `scales` a test may change."""
+
+    def __init__(self, kind, *shape, seed=0):
+        rng, values = np.random.default_rng(seed), VALUES[kind.format]
+        *stack, outputs, inputs = shape
+        self.kind, self.block = kind, kind.block_shape(inputs)
+        self.codes = rng.choice(np.flatnonzero(np.isfinite(values)), shape).astype(np.uint8)
+        blocks = (*stack, -(-outputs // self.block[0]), -(-inputs // self.block[1]))
+        self.scales = rng.uniform(0.5, 1.5, blocks) / np.sqrt(inputs * np.nanmean(values**2))
+        if kind.format == "mxfp4":
+            self.round_scales()
+        else:
+            self.scales = oracle.f64(self.scales.astype(kind.scale_dtype))
+
+    def round_scales(self):
+        self.scales = 2 ** np.round(np.log2(self.scales))
+
+    def exact(self):
+        outputs, inputs = self.codes.shape[-2:]
+        scales = self.scales.repeat(self.block[0], -2).repeat(self.block[1], -1)
+        return VALUES[self.kind.format][self.codes] * scales[..., :outputs, :inputs]
+
+    def stored(self):
+        format, inputs = self.kind.format, self.codes.shape[-1]
+        if format in ("int8", "fp8"):
+            values = self.codes.view(np.int8 if format == "int8" else jnp.float8_e4m3fn)
+        else:
+            padding = np.full((*self.codes.shape[:-1], inputs % 2), 15, np.uint8)
+            codes = np.concatenate([self.codes, padding], -1)
+            values = codes[..., ::2] | codes[..., 1::2] << 4
+        scales = self.scales
+        if format == "mxfp4":
+            scales = np.nan_to_num(np.log2(scales) + 127, nan=255)
+        return jax_moe.Quantized(
+            values,
+            scales.astype(self.kind.scale_dtype),
+            format,
+            block=self.kind.block,
+            transposed=True,
+            in_size=inputs,
+        )
+
+
+def product(kernel, lhs, stack, sizes=GROUPS, offset=0):
+    """The result in float32, and the oracle's."""
+    function = functools.partial(jax_moe.ragged_dot, preferred_element_type=F32, transposed=True)
+    actual = kernel.run(
+        lambda *a: function(*a[:3], group_offset=a[3]), lhs, stack.stored(), sizes, np.int32(offset)
+    )
+    return actual, oracle.ragged_dot(lhs, stack.exact(), sizes, offset, transposed=True)
+
+
+def rows(count, width, dtype=BF16):
+    return normal(np.random.default_rng(1), (count, width), dtype)
+
+
+def experts_of(stacks, view):
+    matrices = {name: view(stack) for name, stack in stacks.items()}
+    return jax_moe.Experts(**matrices, transposed=True)
+
+
+def digest_of_results():
+    digest = hashlib.sha256()
+    for kind in KINDS.values():
+        rhs = Stack(kind, len(GROUPS), 403, 700).stored()
+        result = jax_moe.ragged_dot(rows(GROUPS.sum(), 700), rhs, GROUPS, transposed=True)
+        digest.update(np.asarray(result).tobytes())
+    return digest.hexdigest()
+
+
+class ProductTest(parameterized.TestCase):
+    def check(self, kernel, kind, outputs, inputs, dtype, sizes=GROUPS):
+        stack = Stack(kind, len(sizes), outputs, inputs)
+        actual, expected = product(kernel, rows(sizes.sum(), inputs, dtype), stack, sizes)
+        assert_rows_close(actual, expected, kernel.tolerance(dtype, inputs))
+
+    @on(CPU, KINDS)
+    def test_every_code_is_exact(self, kernel, kind):
+        stack = Stack(kind, len(GROUPS), 256, 136)
+        stack.round_scales()
+        finite = np.flatnonzero(np.isfinite(VALUES[kind.format]))
+        stack.codes[:] = finite[np.add.outer(np.arange(256), np.arange(136)) % len(finite)]
+        for dtype in (BF16, F32):
+            one_hot = np.eye(136, dtype=dtype)[np.arange(GROUPS.sum()) * 7 % 136]
+            actual, expected = product(kernel, one_hot, stack)
+            np.testing.assert_array_equal(actual, expected.values)
+
+    @on(CPU, KINDS)
+    def test_partial_blocks_in_every_dtype(self, kernel, kind):
+        for dtype in DTYPES:
+            self.check(kernel, kind, 131, 301, dtype)
+
+    @on(CPU, KINDS)
+    def test_sizes(self, kernel, kind):
+        for outputs, inputs in [(1, 1), (5, 33), (64, 256), (35, 2880)]:
+            self.check(kernel, kind, outputs, inputs, BF16)
+
+    @on(CPU, KINDS)
+    def test_rows_too_deep_to_pack_at_once(self, kernel, kind):
+        self.check(kernel, kind, 5, 33_001, F32, np.array([6, 13], np.int32))
+
+    @on(CPU, KINDS)
+    def test_nan_stays_in_its_columns(self, kernel, kind):
+        stack = Stack(kind, len(GROUPS), 260, 161)
+        stack.scales[::2, 1, 0] = stack.scales[1::2, 1, -1] = np.nan
+        if kind.format == "fp8":
+            for i in range(8):
+                stack.codes[:, 2 * i + 3, 153 + i] = 0x7F if i < 4 else 0xFF
+        for dtype in (BF16, F32):
+            actual, expected = product(kernel, rows(GROUPS.sum(), 161, dtype), stack)
+            np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected.values))
+
+    @on(CPU)
+    def test_padding_that_would_overflow_is_ignored(self, kernel):
+        stack = Stack(KINDS["mxfp4"], len(GROUPS), 3, 33)
+        stack.scales[..., 1], stack.codes[..., 32] = 2.0**127, 0
+        actual, expected = product(kernel, rows(GROUPS.sum(), 33), stack)
+        assert_rows_close(actual, expected, kernel.tolerance(BF16, 33))
+
+    @on(CPU, KINDS)
+    def test_group_offset(self, kernel, kind):
+        actual, expected = product(
+            kernel, rows(GROUPS.sum(), 70), Stack(kind, 5, 130, 70), offset=3
+        )
+        assert_rows_close(actual, expected, kernel.tolerance(BF16, 70))
+
+    def test_same_bits_with_any_number_of_threads(self):
+        source = f"import {__name__} as test; print(test.digest_of_results())"
+        digests = {output(source, JAX_MOE_NUM_THREADS=count) for count in ("1", "7")}
+        self.assertEqual(digests, {digest_of_results() + "\n"})
+
+
+class LayerTest(parameterized.TestCase):
+    def stacks(self, kind, layer):
+        h, i = layer.hidden, layer.intermediate
+        shapes = {"gate": (i, h), "up": (i, h), "gate_up": (2 * i, h), "down": (h, i)}
+        return {
+            name: Stack(kind, *layer.stack, layer.experts, *shapes[name], seed=seed)
+            for seed, name in enumerate([*layer.matrices.split(), "down"])
+        }
+
+    def check(self, kernel, shape, stacks, **traced):
+        x, _, ids, weights = shape.inputs()
+        y = kernel.run(
+            lambda a, traced: jax_moe.moe(*a, **traced),
+            (x, experts_of(stacks, Stack.stored), ids, weights),
+            traced,
+        )
+        expected = oracle.moe(x, experts_of(stacks, Stack.exact), ids, weights, **traced)
+        assert_rows_close(y, expected, shape.tolerance(kernel))
+        return y
+
+    @on(CPU, KINDS)
+    def test_matrices(self, kernel, kind):
+        # With an intermediate size of 75, a block of 128 rows holds both gate and up.
+        for matrices in ("gate up", "gate_up", "up"):
+            layer = Layer(tokens=17, hidden=141, intermediate=75, matrices=matrices)
+            self.check(kernel, layer, self.stacks(kind, layer))
+
+    @on(CPU, KINDS)
+    def test_only_the_layer_and_experts_in_use_are_read(self, kernel, kind):
+        layer = Layer(tokens=17, hidden=130, intermediate=67, matrices="gate_up", stack=(3,))
+        stacks, traced = self.stacks(kind, layer), {"layer": 1, "expert_offset": 1}
+        clean = self.check(kernel, layer, stacks, **traced)
+        for stack in stacks.values():
+            stack.scales[::2] = stack.scales[1, -1] = np.nan
+        assert_same_bits(self.check(kernel, layer, stacks, **traced), clean)
+
+    @on(CPU[:1], {name: KINDS[name] for name in ("fp8_128", "int4_32")})
+    def test_a_wave_of_columns_that_starts_inside_a_block(self, kernel, kind):
+        layer = Layer(tokens=2048, hidden=2100, intermediate=40, dtype=F32, matrices="up")
+        self.check(kernel, layer, self.stacks(kind, layer))
