@@ -153,12 +153,13 @@ def _encode_fp8(blocks: Array, peak: Array) -> tuple[Array, Array]:
 
 def _encode_int4(blocks: Array, peak: Array) -> tuple[Array, Array]:
     """Tries several roundings, each with its least-squares scale, and keeps the closest."""
-    peak = jnp.where(blocks.max(2, keepdims=True) == peak, -peak, peak)
-    unit = _ratio(blocks, peak)
+    # An eighth, because XLA multiplies by the reciprocal, which for the peak itself may underflow.
+    eighth = jnp.where(blocks.max(2, keepdims=True) == peak, -peak, peak) / 8
+    unit = _ratio(blocks, eighth)
 
     def closer(kept: tuple[Array, Array], target: Any) -> tuple[tuple[Array, Array], None]:
         best, step = kept
-        grid = jnp.round(unit * target).clip(-8, 7)
+        grid = jnp.round(unit * (target / 8)).clip(-8, 7)
         match = (unit * grid).sum(2, keepdims=True)
         fit = _ratio(match, (grid * grid).sum(2, keepdims=True))
         # The squared error is that of zeros, less `match * fit`.
@@ -166,7 +167,7 @@ def _encode_int4(blocks: Array, peak: Array) -> tuple[Array, Array]:
 
     (_, step), _ = lax.scan(closer, (jnp.zeros_like(peak),) * 2, _INT4_PEAKS)
     # XLA may skip a conversion to bfloat16 and back, but not `reduce_precision`.
-    scales = lax.reduce_precision(peak * step, exponent_bits=8, mantissa_bits=7)
+    scales = lax.reduce_precision(eighth * step, exponent_bits=8, mantissa_bits=7)
     codes = jnp.round(_ratio(blocks, scales)).clip(-8, 7) + 8
     return codes.astype(jnp.uint8), scales.astype(jnp.bfloat16)
 

@@ -43,7 +43,7 @@ class QuantizeTest(OnCpu):
 
     @each_kind
     def test_any_magnitude_zeros_and_non_finite_weights(self, format, block):
-        w = weights(7, 130, 140) * np.float32([1e-30, 1e30, 0, 1, 1, 1, 1])[:, None, None]
+        w = weights(7, 130, 140) * np.float32([1e-30, 5e37, 0, 1, 1, 1, 1])[:, None, None]
         w[3:6, 129, 139] = np.nan, np.inf, -np.inf
         w[6, :128, :128] = 0
         back = np.asarray(dequantize(quantize(w, format, block=block, transposed=True)))
