@@ -115,6 +115,9 @@ struct MoeProblem {
   // Quantized matrices are [out, in], whatever `transposed` says. Gate and up
   // are both plain or have the same code.
   Encoding gate_encoding = {}, up_encoding = {}, down_encoding = {};
+  // Kernels may round the inputs of quantized matrices to 8 bits, with scales
+  // of a token or of blocks of one, where that is faster.
+  bool quantize_activations = false;
 };
 
 // How the products of `ragged_dot` and `grouped_gemm` are taken.

@@ -52,6 +52,11 @@ class Call {
     return value.value();
   }
 
+  // For an attribute that programs exported by older releases lack.
+  bool OptionalFlag(const char* name) const {
+    return attributes_.contains(name) && Attribute<bool>(name);
+  }
+
   template <typename Enum>
   Enum EnumAttribute(const char* name, Enum last) const {
     const int32_t value = Attribute<int32_t>(name);

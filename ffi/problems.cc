@@ -172,6 +172,7 @@ MoeProblem ParseMoe(Call& call) {
   problem.transposed = call.Attribute<bool>("transposed");
   problem.weight_on_input = call.Attribute<bool>("weight_on_input");
   problem.full_precision = call.Attribute<bool>("full_precision");
+  problem.quantize_activations = call.OptionalFlag("quantize_activations");
   problem.activation = {
       .kind = call.EnumAttribute("activation", ActivationKind::kIdentity),
       .alpha = call.Attribute<float>("alpha"),

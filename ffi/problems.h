@@ -23,8 +23,9 @@ RouteProblem ParseRoute(Call& call);
 //  down_bias [L,E,N]?, expert_offset []?, layer []?, down_scales?,
 //  gate_scales?, up_scales?, gate_up_scales?) -> (y [T,N], scratch)
 // int32 present, activation; float alpha, limit, up_offset; bool transposed,
-// weight_on_input, full_precision. `transposed` swaps the matrices' axes.
-// The weights may also be [E], one an expert, or [], one for all.
+// weight_on_input, full_precision, quantize_activations?. `transposed` swaps
+// the matrices' axes. The weights may also be [E], one an expert, or [], one
+// for all.
 MoeProblem ParseMoe(Call& call);
 
 // (lhs [M,K], rhs [G,K,N], group_sizes [S], group_offset []?, rhs_scales?)

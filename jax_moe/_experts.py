@@ -62,6 +62,8 @@ class Experts:
       down_bias: `[E, H]`.
       activation: An `Activation`, or its kind.
       transposed: Whether each matrix is `[out, in]`, as in PyTorch.
+      quantize_activations: Lets kernels round the inputs of `Quantized` matrices to 8 bits where
+        that is faster. The inputs of plain matrices are never rounded.
     """
 
     # Leaves may be specs, axes or shapes as well as arrays, so `moe` is what checks them.
@@ -74,23 +76,31 @@ class Experts:
     down_bias: Any = None
     activation: Activation | str = dataclasses.field(default="silu", metadata={"static": True})
     transposed: bool = dataclasses.field(default=False, metadata={"static": True})
+    quantize_activations: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "activation", activation_of(self))
         arguments.static_bool("transposed", self.transposed)
+        arguments.static_bool("quantize_activations", self.quantize_activations)
 
     @property
     def gated(self) -> bool:
         return self.gate is not None or self.gate_up is not None
 
-    def quantize(self, format: str, *, block: Block | None = None) -> "Experts":
-        """These experts with `jax_moe.quantize` applied to each matrix. Biases stay as they are."""
+    def quantize(
+        self, format: str, *, block: Block | None = None, activations: bool = False
+    ) -> "Experts":
+        """These experts with `jax_moe.quantize` applied to each matrix. Biases stay as they are.
+
+        `activations` becomes the result's `quantize_activations`.
+        """
+        activations = arguments.static_bool("activations", activations)
         matrices: dict[str, Any] = {
             name: quantize_named(f"experts.{name}", w, format, block, self.transposed)
             for name in MATRICES
             if (w := getattr(self, name)) is not None
         }
-        return dataclasses.replace(self, **matrices)
+        return dataclasses.replace(self, **matrices, quantize_activations=activations)
 
 
 def activation_of(experts: Experts) -> Activation:

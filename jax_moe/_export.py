@@ -10,14 +10,15 @@ from jax_moe._quantized import Layout, Quantized
 from jax_moe._routing import Routing
 
 
-def _encode(static_fields: tuple[Activation, bool]) -> bytes:
-    activation, transposed = static_fields
-    return json.dumps([dataclasses.asdict(activation), bool(transposed)], default=float).encode()
+def _encode(static_fields: tuple[Activation, bool, bool]) -> bytes:
+    activation, *flags = static_fields
+    return json.dumps([dataclasses.asdict(activation), *map(bool, flags)], default=float).encode()
 
 
-def _decode(encoded: bytes) -> tuple[Activation, bool]:
-    activation, transposed = json.loads(encoded)
-    return Activation(**activation), transposed
+def _decode(encoded: bytes) -> tuple[Activation, bool, bool]:
+    # Older exports lack the last field.
+    activation, transposed, *quantize_activations = json.loads(encoded)
+    return Activation(**activation), transposed, any(quantize_activations)
 
 
 jax.export.register_namedtuple_serialization(Routing, serialized_name="jax_moe.Routing")

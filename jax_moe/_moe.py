@@ -146,6 +146,7 @@ def _call_kernel(
         limit=float(activation.limit or math.inf),
         up_offset=float(activation.up_offset),
         transposed=bool(experts.transposed),
+        quantize_activations=bool(experts.quantize_activations),
         **options,
         **formats,
     )
