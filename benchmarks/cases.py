@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -24,10 +25,11 @@ class Random:
     dtype: str
     scale: float = 1.0
     copy: int = 0  # Tells apart arrays that must lie in different memory.
+    convert: Callable[[np.ndarray], np.ndarray] = np.asarray  # Applies before the scale.
 
     def period(self) -> np.ndarray:
         """The values that the array repeats; no more than it has."""
-        return _normal_values()[: math.prod(self.shape)] * np.float32(self.scale)
+        return self.convert(_normal_values()[: math.prod(self.shape)]) * np.float32(self.scale)
 
 
 @functools.cache
@@ -59,19 +61,23 @@ class Cell:
         """Of one step, on average."""
         raise NotImplementedError
 
-    def copies(self, elements: int) -> int:
-        return math.ceil(COLD_BYTES[self.device] / (elements * self.itemsize))
+    def copies(self, size: float) -> int:
+        """Of `size` bytes, for none to stay in a cache."""
+        return math.ceil(COLD_BYTES[self.device] / size)
 
     def matrices(
         self, stack: tuple[int, ...], size_in: int, size_out: int, transposed: bool, copy: int
-    ) -> Random:
+    ) -> Any:
         shape = (size_out, size_in) if transposed else (size_in, size_out)
         return Random(stack + shape, self.dtype, size_in**-0.5, copy)
 
 
 def route(logits: np.ndarray, top_k: int) -> tuple[np.ndarray, np.ndarray]:
     """The best experts, and the softmax among them."""
-    ids = np.ascontiguousarray(np.argsort(-logits, kind="stable")[..., :top_k], np.int32)
+    left, ids = logits.copy(), np.empty((*logits.shape[:-1], top_k), np.int32)
+    for rank in range(top_k):  # Much quicker than a stable sort.
+        ids[..., rank] = left.argmax(-1)
+        np.put_along_axis(left, ids[..., rank, None], -np.inf, -1)
     best = np.take_along_axis(logits, ids, -1)
     weights = np.exp(best - best[..., :1])
     return ids, weights / weights.sum(-1, keepdims=True)
@@ -104,6 +110,17 @@ USUAL_LAYERS = list(LAYERS)[:4]
 USUAL_SKEW = 0.5
 
 
+def _logits(sizes: Layer, tokens: int, skew: float, steps: int) -> np.ndarray:
+    rng = np.random.default_rng(tokens)
+    popularity = skew * rng.standard_normal((steps, 1, sizes.experts))
+    return (popularity + rng.gumbel(size=(steps, tokens, sizes.experts))).astype(np.float32)
+
+
+@functools.cache
+def _routings(sizes: Layer, tokens: int, skew: float, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    return route(_logits(sizes, tokens, skew, steps), sizes.top_k)
+
+
 @dataclasses.dataclass(frozen=True)
 class MoeCell(Cell):
     layer: str
@@ -129,14 +146,12 @@ class MoeCell(Cell):
 
     def logits(self) -> np.ndarray:
         """Seeded, `[steps, tokens, experts]`."""
-        rng, experts = np.random.default_rng(self.tokens), self.sizes.experts
-        popularity = self.skew * rng.standard_normal((self.steps, 1, experts))
-        return (popularity + rng.gumbel(size=(self.steps, self.tokens, experts))).astype(np.float32)
+        return _logits(self.sizes, self.tokens, self.skew, self.steps)
 
-    @functools.cached_property
+    @property
     def routings(self) -> tuple[np.ndarray, np.ndarray]:
         """The logits' ids and weights, each `[steps, tokens, top_k]`."""
-        return route(self.logits(), self.sizes.top_k)
+        return _routings(self.sizes, self.tokens, self.skew, self.steps)
 
     def first_routing(self) -> tuple[np.ndarray, np.ndarray]:
         return route(self.logits()[0], self.sizes.top_k)
@@ -144,15 +159,21 @@ class MoeCell(Cell):
     def used_experts(self) -> float:
         return float(np.mean([np.unique(ids).size for ids in self.routings[0]]))
 
+    def expert_bytes(self) -> int:
+        return self.sizes.expert_params * self.itemsize
+
     def work(self) -> Work:
         sizes = self.sizes
-        elements = self.used_experts() * sizes.expert_params + 2 * self.tokens * sizes.hidden
-        return Work(2 * self.tokens * sizes.top_k * sizes.expert_params, elements * self.itemsize)
+        tokens_bytes = 2 * self.tokens * sizes.hidden * self.itemsize
+        return Work(
+            2 * self.tokens * sizes.top_k * sizes.expert_params,
+            self.used_experts() * self.expert_bytes() + tokens_bytes,
+        )
 
     def inputs(self, transposed: bool) -> list[tuple[Any, ...]]:
         """Each step's `(x, ids, weights, gate_up, down)`."""
         experts, _, hidden, intermediate = self.sizes
-        copies = self.copies(experts * self.sizes.expert_params)
+        copies = self.copies(experts * self.expert_bytes())
         return [
             (
                 Random((self.tokens, hidden), self.dtype),
@@ -267,5 +288,6 @@ class RowsCell(Cell):
 
     def inputs(self) -> list[tuple[Random]]:
         # On the CPU, making one step wait for another would cost a pass over the array.
-        steps = min(max(self.copies(self.rows * self.length), 2), 32) if self.device == "gpu" else 1
+        copies = self.copies(self.rows * self.length * self.itemsize)
+        steps = min(max(copies, 2), 32) if self.device == "gpu" else 1
         return [(Random((self.rows, self.length), self.dtype, copy=i),) for i in range(steps)]

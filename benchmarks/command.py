@@ -95,6 +95,8 @@ def compare(
 
     print(f"{ceilings or args.device}. {args.dtype}, microseconds.\n")
     print(table.render(results, contenders, ceilings))
+    if fall := table.largest_fall(results):
+        print(f"\n{fall}")
     if args.json:
         rows = [
             cell.label()

@@ -1,5 +1,6 @@
 """One Markdown table of times, ratios and their geometric means."""
 
+import itertools
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -51,13 +52,43 @@ def _ratios(
     ratios = {"ours / floor": min(ours) / floor} if floor else {}
     if len(ours) > 1:
         ratios["slower / faster"] = max(ours) / min(ours)
-    ratios |= {f"{name} / ours": seconds / min(ours) for name, seconds in times.items()}
-    if times and sum(not name.startswith("ours") for name in contenders) > 1:
-        ratios["best peer / ours"] = min(times.values()) / min(ours)
+    divisors = times | {"ours": min(ours)}
+    for name, seconds in times.items():
+        versus = contenders[name].versus
+        if versus in divisors:
+            ratios[f"{name} / {versus}"] = seconds / divisors[versus]
+    families = [peer.family for name, peer in contenders.items() if not name.startswith("ours")]
+    for family in dict.fromkeys(filter(None, families)):
+        members = [seconds for name, seconds in times.items() if contenders[name].family == family]
+        if members and families.count(family) > 1:
+            ratios[f"best {family} / ours"] = min(members) / min(ours)
     return ratios
 
 
-def _markdown(columns: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> str:
+def largest_fall(results: Mapping[Cell, Results]) -> str:
+    """Names the step to more tokens on which our time falls most, if it falls on any."""
+    curves: dict[str, dict[int, float]] = {}
+    for cell, found in results.items():
+        label = cell.label()
+        tokens = label.pop("tokens", 0)
+        for name, result in found.items():
+            if name.startswith("ours") and isinstance(result, Measurement):
+                key = " ".join(map(str, [name, *label.values()]))
+                curves.setdefault(key, {})[tokens] = result.seconds
+    steps = [
+        (curve[more] / curve[fewer], f"{key}, from {fewer} to {more} tokens")
+        for key, curve in curves.items()
+        for fewer, more in itertools.pairwise(sorted(curve))
+    ]
+    if not steps:
+        return ""
+    ratio, where = min(steps)
+    if ratio >= 1:
+        return "Our time never falls as tokens grow."
+    return f"Our time falls most, by {1 - ratio:.1%}, for {where}."
+
+
+def markdown(columns: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> str:
     lines = [list(columns), *([str(row.get(column, "")) for column in columns] for row in rows)]
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * (width - 1) + ":" for width in widths])
@@ -80,6 +111,8 @@ def render(
         for name, result in found.items():
             if isinstance(result, Measurement) and result.error is not None:
                 errors.setdefault(name, []).append(result.error)
+        if isinstance(own := found.get("ours"), Measurement) and "format" in row:
+            row["our error"] = f"{own.error:.1e}"
         rows.append(row)
     labels = list(next(iter(results)).label())
     if {row.get("skew") for row in rows} == {USUAL_SKEW}:
@@ -87,4 +120,5 @@ def render(
     means = {name: f"{statistics.geometric_mean(values):.2f}" for name, values in ratios.items()}
     rows.append({labels[0]: "geometric mean", **means})
     rows.append({labels[0]: "worst error", **{k: f"{max(v):.1e}" for k, v in errors.items()}})
-    return _markdown([*labels, "floor", *contenders, *ratios], rows)
+    error = ["our error"] if "format" in labels else []
+    return markdown([*labels, "floor", *contenders, *error, *ratios], rows)

@@ -20,7 +20,14 @@ from benchmarks.cases import Cell
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
-    """`function`, in benchmarks/contenders, prepares a cell and returns what measures it."""
+    """`function`, in benchmarks/contenders, prepares a cell and returns what measures it.
+
+    Attributes:
+      accepts: Says which of a table's rows it takes part in; by default all.
+      stand_in: Gives the cell that it is measured on for a row. Rows may share one.
+      family: A table has a ratio for the best of each family of several.
+      versus: Whose time divides its own in a table.
+    """
 
     function: str
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -29,6 +36,9 @@ class Contender:
     processes: int = 1  # For each group of cells.
     tolerance: float = 0.02
     accepts: Callable[[Any], bool] | None = None
+    stand_in: Callable[[Any], Cell] = lambda cell: cell
+    family: str | None = "peer"
+    versus: str = "ours"
 
 
 def _attempt(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -90,9 +100,13 @@ class _Worker:
 
 def _shares(contender: Contender, cells: Sequence[Cell]) -> Iterator[list[Cell]]:
     for group in dict.fromkeys(cell.group for cell in cells):
-        members = list(filter(contender.accepts, (cell for cell in cells if cell.group == group)))
+        members = [cell for cell in cells if cell.group == group]
         for first in range(min(contender.processes, len(members))):
             yield members[first :: contender.processes]
+
+
+def _seconds(times: Mapping[str, float]) -> str:
+    return ", ".join(f"{seconds:.1f} s ({name})" for name, seconds in times.items())
 
 
 def run(
@@ -100,19 +114,28 @@ def run(
 ) -> Iterator[tuple[str, Cell, Any]]:
     """Yields each contender's name with a cell and its result, a string where it failed."""
     workers: list[_Worker] = []
+    rows: dict[str, dict[Cell, list[Cell]]] = {name: {} for name in contenders}
     start = time.monotonic()
     try:
         for name, contender in contenders.items():
-            workers += [_Worker(name, contender, share) for share in _shares(contender, cells)]
+            for row in filter(contender.accepts, cells):
+                rows[name].setdefault(contender.stand_in(row), []).append(row)
+            shares = _shares(contender, list(rows[name]))
+            workers += [_Worker(name, contender, share) for share in shares]
+        ready = {}
         for worker in workers:
             worker.receive(start + setup_timeout - time.monotonic())
-        print(f"prepared in {time.monotonic() - start:.0f} s", file=sys.stderr)
+            ready[worker.name] = time.monotonic() - start
+        print(f"prepared by {_seconds(ready)}", file=sys.stderr)
+        taken = dict.fromkeys(ready, 0.0)
         # Those that are compared run close together, as a host's speed drifts.
         groups = [cell.group for cell in cells]
         for worker in sorted(workers, key=lambda worker: groups.index(worker.cells[0].group)):
+            start = time.monotonic()
             for cell, result in worker.measure(timeout):
-                yield worker.name, cell, result
-        print(f"finished in {time.monotonic() - start:.0f} s", file=sys.stderr)
+                yield from ((worker.name, row, result) for row in rows[worker.name][cell])
+            taken[worker.name] += time.monotonic() - start
+        print(f"measured in {_seconds(taken)}", file=sys.stderr)
     finally:
         for worker in workers:
             worker.stop()

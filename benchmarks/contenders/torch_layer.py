@@ -15,8 +15,9 @@ def forward(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tens
     y = torch.zeros_like(x, dtype=torch.float32)
     for expert in ids.unique().tolist():
         rows, slots = (ids == expert).nonzero(as_tuple=True)
-        gate, up = (x[rows] @ gate_up[expert].to(x.dtype).T).chunk(2, -1)
-        outputs = (torch.nn.functional.silu(gate) * up) @ down[expert].to(x.dtype).T
+        gate, up = (x[rows] @ torch_steps.matrix(gate_up, expert, x.dtype).T).chunk(2, -1)
+        hidden = torch.nn.functional.silu(gate) * up
+        outputs = hidden @ torch_steps.matrix(down, expert, x.dtype).T
         y.index_add_(0, rows, outputs * weights[rows, slots, None])
     return y
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.cases import Cell, Random
+from benchmarks.formats import FP8_BLOCK, Codes
 from benchmarks.timing import Measure, Measurement, seconds_per_call
 
 
@@ -20,12 +21,26 @@ def _repeat(spec: Random, device: str) -> Tensor:
     return period.repeat(math.ceil(size / len(period)))[:size].view(spec.shape)
 
 
-def tensors(cell: Cell, leaves: Sequence[Random | np.ndarray]) -> list[Tensor]:
+def tensors(cell: Cell, leaves: Sequence[Random | Codes | np.ndarray]) -> list[Any]:
     device = "cuda" if cell.device == "gpu" else "cpu"
-    return [
-        _repeat(leaf, device) if isinstance(leaf, Random) else torch.tensor(leaf, device=device)
-        for leaf in leaves
-    ]
+
+    def tensor(leaf: Random | Codes | np.ndarray) -> Any:
+        if isinstance(leaf, Codes):
+            return Codes(*map(tensor, leaf))
+        if isinstance(leaf, Random):
+            return _repeat(leaf, device)
+        return torch.tensor(leaf, device=device)
+
+    return list(map(tensor, leaves))
+
+
+def matrix(stack: Tensor | Codes, index: int, dtype: torch.dtype) -> Tensor:
+    """One matrix of a stack, which may be in fp8."""
+    if not isinstance(stack, Codes):
+        return stack[index].to(dtype)
+    values, scales = stack.values[index], stack.scales[index]
+    scales = scales.repeat_interleave(FP8_BLOCK, 0).repeat_interleave(FP8_BLOCK, 1)
+    return (values.float() * scales[: len(values), : values.shape[1]]).to(dtype)
 
 
 def sample(rows: int) -> list[int]:
@@ -37,7 +52,7 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def prepare(
-    cell: Cell, calls: Sequence[Callable[[], Any]], error: Callable[[Any], float]
+    cell: Cell, calls: Sequence[Callable[[], Any]], error: Callable[[Any], float | None]
 ) -> Measure:
     """`error` takes the first call's result."""
 
