@@ -36,6 +36,7 @@ ISAS = {
     "avx512_bf16": AVX512 + ["-mavx512bf16"],
     "amx": AVX512 + [
         "-mavx512bf16",
+        "-mavx512vbmi",
         "-mamx-tile",
         "-mamx-bf16",
     ],

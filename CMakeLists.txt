@@ -54,7 +54,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_isa(avx2 ${avx2})
   add_cpu_isa(avx512 ${avx512})
   add_cpu_isa(avx512_bf16 ${avx512} -mavx512bf16)
-  add_cpu_isa(amx ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
+  add_cpu_isa(amx ${avx512} -mavx512bf16 -mavx512vbmi -mamx-tile -mamx-bf16)
 endif()
 add_backend_module(cpu)
 

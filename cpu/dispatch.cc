@@ -66,7 +66,7 @@ std::string RequestTiles() {
 
 std::vector<Candidate> X86Candidates() {
   constexpr unsigned kYmmState = 0x6, kZmmState = 0xe0, kTileState = 0x60000;
-  constexpr unsigned kAmxBf16AndTile = 1 << 22 | 1 << 24;
+  constexpr unsigned kAmxBf16TileAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
   const unsigned state = SavedState();
   const bool avx2 = HasAll(state, kYmmState) &&
                     HasAll(Cpuid(1).ecx, bit_FMA | bit_F16C) &&
@@ -74,8 +74,10 @@ std::vector<Candidate> X86Candidates() {
   const bool avx512 = avx2 && HasAll(state, kZmmState) &&
                       HasAll(Cpuid(7).ebx, bit_AVX512F | bit_AVX512BW |
                                                bit_AVX512DQ | bit_AVX512VL);
-  const bool bf16 = avx512 && HasAll(Cpuid(7, 1).eax, bit_AVX512BF16);
-  const bool amx = bf16 && HasAll(Cpuid(7).edx, kAmxBf16AndTile);
+  const bool bf16 = avx512 && HasAll(Cpuid(7, 1).eax, bit_AVX512BF16) &&
+                    HasAll(Cpuid(7).ecx, bit_AVX512VNNI);
+  const bool amx = bf16 && HasAll(Cpuid(7).edx, kAmxBf16TileAndInt8) &&
+                   HasAll(Cpuid(7).ecx, bit_AVX512VBMI);
   return {MakeCandidate("amx", "amx", kAmxKernels,
                         !amx ? "this CPU has no AMX"
                         : !HasAll(state, kTileState)

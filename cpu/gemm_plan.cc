@@ -15,12 +15,16 @@
 namespace jax_moe::cpu {
 namespace {
 
+int PackedSize(const Gemm& gemm) {
+  return gemm.round_rows ? 1 : SizeOf(gemm.rows.dtype);
+}
+
 // Roughly the time of a product, as the bytes that could be read in it.
 double Cost(const Gemm& gemm) {
   // The arithmetic for this many rows takes as long as reading the weights.
   constexpr int kBalanceRows = 48;
   const double rows = gemm.m, columns = 1.0 * gemm.n * gemm.weights.matrices();
-  const int size = SizeOf(gemm.rows.dtype);
+  const int size = PackedSize(gemm);
   const double stored = gemm.weights.Bits(gemm.rows.dtype) / (8.0 * size);
   return size * (columns * gemm.k * (stored + rows / kBalanceRows) +
                  rows * (columns + gemm.k));
@@ -47,8 +51,7 @@ Cut CutParts(const Gemm& gemm, int64_t tasks, int64_t most_parts) {
 // The most rows that a task can pack at once.
 int64_t PackableRows(const Gemm& gemm) {
   const int64_t row_bytes =
-      RoundUp(std::max<int64_t>(gemm.k, 1), kMaxPanelDepth) *
-      SizeOf(gemm.rows.dtype);
+      RoundUp(std::max<int64_t>(gemm.k, 1), kMaxPanelDepth) * PackedSize(gemm);
   return kMaxPackedBytes / row_bytes / kRowMultiple * kRowMultiple;
 }
 

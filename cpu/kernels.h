@@ -17,6 +17,8 @@ namespace jax_moe::cpu {
 inline constexpr int kMaxSoftmaxSize = 1 << 18;
 
 struct Kernels {
+  bool rounds_rows;  // Whether `multiply` takes a Gemm with `round_rows`.
+
   void (*multiply)(const Task& task, TaskQueue& queue, Workspace& workspace);
 
   // Adds up `parts` partial sums that lie `stride` floats apart, starting at

@@ -167,6 +167,9 @@ class Layer {
       gemms.push_back(Down(groups_[i], column, columns));
       if (column == 0) gemms.back().after = i;
     }
+    if (problem_.quantize_activations && kernels_.rounds_rows) {
+      for (Gemm& gemm : gemms) gemm.round_rows = CanRoundRows(gemm);
+    }
     MultiplyGroup(kernels_, gemms);
   }
 

@@ -48,9 +48,12 @@ Stack ParseQuantized(const Call& call, const Operand& codes,
   const Code code = call.EnumAttribute((name + "_format").c_str(), Code::kE2M1);
   const int block_out = call.Attribute<int32_t>((name + "_block_out").c_str());
   const int block_in = call.Attribute<int32_t>((name + "_block_in").c_str());
-  Require((block_out == 1 || block_out == 128) &&
-              (block_in >= in || block_in == 128 ||
-               (BitsOf(code) == 4 && (block_in == 32 || block_in == 64))),
+  const bool channels = block_out == 1 && block_in >= in;
+  const bool groups =
+      block_out == 1 && (block_in == 32 || block_in == 64 || block_in == 128);
+  const bool squares = block_out == 128 && block_in == 128;
+  Require(BitsOf(code) == 4 ? groups
+                            : channels || (code == Code::kE4M3 && squares),
           codes.name(), "has blocks of an unsupported size");
 
   const int64_t bytes = BytesOf(code, in);

@@ -1,4 +1,5 @@
-// AMX tiles for bfloat16 products, and AVX-512 for everything else.
+// AMX tiles for products of bfloat16 and of bytes, and AVX-512 for everything
+// else.
 
 #include <cstdint>
 
@@ -63,6 +64,13 @@ class AmxTiles {
                  : "i"(kSums), "i"(kA), "i"(kB));
   }
 
+  template <int kSums, int kA, int kB>
+  JAX_MOE_INLINE void DotBytes() {
+    asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0"
+                 :
+                 : "i"(kSums), "i"(kA), "i"(kB));
+  }
+
  private:
   struct alignas(64) Config {
     uint8_t palette = 1;
@@ -75,6 +83,23 @@ class AmxTiles {
 
 struct Amx : Avx512Bf16Vectors {
   using Tiles = AmxTiles;
+
+  static JAX_MOE_INLINE Ints ExtendSignedBytes(Bytes bytes) {
+    return Ints(_mm512_cvtepi8_epi32(__m128i(bytes)));
+  }
+
+  static JAX_MOE_INLINE Words LookUp128(const Words (&table)[2],
+                                        Words indices) {
+    return Words(_mm512_permutex2var_epi8(__m512i(table[0]), __m512i(indices),
+                                          __m512i(table[1])));
+  }
+
+  static JAX_MOE_INLINE void InterleaveBytes(Words low, Words high,
+                                             Words (&pairs)[2]) {
+    const __m512i a = __m512i(low), b = __m512i(high);
+    pairs[0] = Words(_mm512_unpacklo_epi8(a, b));
+    pairs[1] = Words(_mm512_unpackhi_epi8(a, b));
+  }
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The AMX kernels on a software model of the tile and pair instructions, so
+// The AMX kernels on a software model of the tile and vector instructions, so
 // that any machine can test them. It is slow, and never chosen automatically.
 
 #include <cstddef>
@@ -34,6 +34,70 @@ struct AmxModel : GenericIsa<16> {
   static JAX_MOE_INLINE Floats DotPairs(Floats sums, Words a, Words b) {
     sums += Floats(a & 0xffff0000) * Floats(b & 0xffff0000);
     return sums + Floats(a << 16) * Floats(b << 16);
+  }
+
+  static Floats PairToBF16(Floats low, Floats high) {
+    const Halves halves[] = {ToBF16(low), ToBF16(high)};
+    return LoadBits<AmxModel, Floats>(halves, Plenty{});
+  }
+
+  // Adds to each lane the products of its unsigned `a` and signed `b` bytes.
+  static Ints DotBytes(Ints sums, Words a, Words b) {
+    for (int i = 0; i < 4; ++i) {
+      sums += Ints(a >> 8 * i & 0xff) * SignedByte(b, i);
+    }
+    return sums;
+  }
+
+  // To nearest even, for magnitudes below 2^22.
+  static Ints Round(Floats values) {
+    const Floats rounder = 0x1.8p23f - Floats{};
+    return Ints(Words(values + rounder) - Words(rounder));
+  }
+
+  static Words PackBytes(const Ints (&values)[4]) {
+    return BytesOf([&](int i) { return values[i / kLanes][i % kLanes]; });
+  }
+
+  static Ints ExtendSignedBytes(Bytes bytes) {
+    return SignedByte(ExtendBytes(bytes), 0);
+  }
+
+  static Words Repeat16(const void* from) {
+    return BytesOf(
+        [&](int i) { return static_cast<const uint8_t*>(from)[i % 16]; });
+  }
+
+  // Each 16 bytes have a table of their own.
+  static Words LookUpBytes(Words tables, Words indices) {
+    return BytesOf(
+        [&](int i) { return Line(tables)[i / 16 * 16 + Line(indices)[i]]; });
+  }
+
+  // Only the low seven bits of an index count.
+  static Words LookUp128(const Words (&table)[2], Words indices) {
+    return BytesOf([&](int i) {
+      const int index = Line(indices)[i];
+      return Line(table[index / 64 % 2])[index % 64];
+    });
+  }
+
+  // Each 16 bytes are 8 of `low` and 8 of `high`, times `factors` over 2^15.
+  static Words ScaleToBytes(Shorts factors, Shorts low, Shorts high) {
+    return BytesOf([&](int i) {
+      const int at = i / 16 * 8 + i % 8;
+      const int16_t value = (i % 16 < 8 ? low : high)[at];
+      return (int16_t(factors[at]) * value + (1 << 14)) >> 15;
+    });
+  }
+
+  // The first 8 of each 16 bytes, and then the others.
+  static void InterleaveBytes(Words low, Words high, Words (&pairs)[2]) {
+    for (int half = 0; half < 2; ++half) {
+      pairs[half] = BytesOf([&](int i) {
+        return Line(i % 2 ? high : low)[i / 16 * 16 + 8 * half + i % 16 / 2];
+      });
+    }
   }
 
   class Tiles {
@@ -83,6 +147,20 @@ struct AmxModel : GenericIsa<16> {
       }
     }
 
+    template <int kSums, int kA, int kB>
+    void DotBytes() {
+      static_assert(kSums != kA && kSums < 6 && kA < 6 && kB >= 6);
+      for (int word = 0; word < kLanes; ++word) {
+        for (int i = 0; i < 4; ++i) {
+          const Ints right = SignedByte(tiles_[kB][word], i);
+          for (int row = 0; row < RowsOf(kSums); ++row) {
+            const int left = int8_t(tiles_[kA][row][word] >> 8 * i);
+            tiles_[kSums][row] += Words(left * right);
+          }
+        }
+      }
+    }
+
    private:
     static constexpr int kRows = 16;
 
@@ -91,6 +169,20 @@ struct AmxModel : GenericIsa<16> {
     const int strip_rows_;
     Words tiles_[8][kRows];
   };
+
+ private:
+  using Line = Vector<uint8_t, 4 * kLanes>::Type;
+
+  static JAX_MOE_INLINE Ints SignedByte(Words words, int i) {
+    return Ints(words << (24 - 8 * i)) >> 24;
+  }
+
+  template <typename Byte>
+  static Words BytesOf(Byte byte) {
+    uint8_t bytes[sizeof(Words)];
+    for (int i = 0; i < int{sizeof bytes}; ++i) bytes[i] = byte(i);
+    return LoadBits<AmxModel, Words>(bytes, Plenty{});
+  }
 };
 
 }  // namespace

@@ -27,6 +27,9 @@ struct Block {
   int depth;
 };
 
+// Of a block of [n, k] weights, whose panel then fits Workspace::panel.
+inline constexpr int kMaxBlockDepth = 4096;
+
 template <typename Multiplier>
 class Blocking {
  public:
@@ -130,10 +133,11 @@ class Blocking {
 
   // Lists rows [first, last) of the chunk that starts at `k`.
   void ListRows(int k, int first, int last, Prefetcher& prefetcher) const {
-    prefetcher.Add(last - first, ChunkDepth(k) * sizeof(Element), [&](int row) {
-      return task_.gemm->rows.At(task_.first_row + first + row,
-                                 task_.first_k + k);
-    });
+    prefetcher.Add(last - first, ChunkDepth(k) * SizeOf(task_.gemm->rows.dtype),
+                   [&](int row) {
+                     return task_.gemm->rows.At(task_.first_row + first + row,
+                                                task_.first_k + k);
+                   });
   }
 
   // Each block of a chunk lists its share of the next chunk's rows.
@@ -158,6 +162,8 @@ class Blocking {
   static constexpr int kPartChunkWords = 1 << 16;
   static constexpr int kBlockBytes = 256 << 10;
   static constexpr int kSmallBlockBytes = 128 << 10;
+  static_assert(kSmallBlockBytes <= kMaxBlockDepth * kPanelColumns &&
+                kSmallBlockBytes <= sizeof Workspace::panel);
   static_assert(kChunkWords <= Workspace::kRowWords);
 
   // A deep panel loads and stores each sum less often; a shallow one leaves the
@@ -184,8 +190,13 @@ class Blocking {
         WeightsAt(block.matrix, block.k, block.column));
     const int64_t stride = weights_.stride;
     const int bytes = BytesOf(encoding.code, block.depth);
-    // Whole columns follow one another, and are fetched a panel at a time.
-    const int joined = bytes == stride ? kPanelColumns : 1;
+    // Whole columns follow one another, and are fetched about a page at a time.
+    constexpr int kJoinedBytes = 4096;
+    int joined = 1;
+    while (bytes == stride && joined < kPanelColumns &&
+           bytes * joined < kJoinedBytes) {
+      joined *= 2;
+    }
     prefetcher.Add(CeilDiv(block.columns, joined), bytes * joined,
                    [=](int row) { return first + row * joined * stride; });
   }

@@ -4,9 +4,11 @@
 //   Value  the i-th code of each word, as float32
 //   Pair   its i-th and (i + kPerWord / 2)-th, as the low and high bfloat16 of
 //          a word. Only with kHasPairs, which is where that is cheap.
+//   Quad   its codes, or its even or odd ones, as bytes: multiples of kByteUnit
+//          plus kByteOffset. Not for e4m3.
 //
-// Both are exact, in multiples of kUnit, and leave each word's codes in its own
-// lane.
+// All are exact, the first two in multiples of kUnit, and leave each word's
+// codes in its own lane.
 
 #ifndef JAX_MOE_CPU_KERNEL_CODES_H_
 #define JAX_MOE_CPU_KERNEL_CODES_H_
@@ -15,6 +17,7 @@
 #include <type_traits>
 
 #include "common/encoding.h"
+#include "cpu/kernel/prefetcher.h"
 #include "cpu/kernel/vector.h"
 
 namespace jax_moe::cpu {
@@ -27,6 +30,12 @@ struct Int8Codes {
   static constexpr int kPerWord = 4;
   static constexpr bool kHasPairs = false;
   static constexpr float kUnit = 1;
+  static constexpr int kByteOffset = 128;
+  static constexpr float kByteUnit = 1;
+
+  static JAX_MOE_INLINE auto Quad(typename Isa::Words codes, int) {
+    return codes ^ 0x80808080;
+  }
 
   static JAX_MOE_INLINE auto Value(typename Isa::Words codes, int i) {
     return __builtin_convertvector(
@@ -102,6 +111,13 @@ struct E4M3Codes {
   }
 };
 
+JAX_MOE_INLINE constexpr float NibbleValue(Code kind, int code) {
+  constexpr float kE2M1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  return kind == Code::kInt4 ? code - 8.0f
+         : code < 8          ? kE2M1[code]
+                             : -kE2M1[code - 8];
+}
+
 template <typename Isa, Code kCode>
 struct NibbleCodes {
   using Words = typename Isa::Words;
@@ -109,6 +125,17 @@ struct NibbleCodes {
   static constexpr int kPerWord = 8;
   static constexpr bool kHasPairs = LooksUp<Isa>;
   static constexpr float kUnit = 1;
+
+  static constexpr int kByteOffset = kCode == Code::kInt4 ? 8 : 12;
+  static constexpr float kByteUnit = kCode == Code::kInt4 ? 1 : 0.5;
+
+  static JAX_MOE_INLINE Floats Values() { return Load<Isa>(kTables.values); }
+
+  static JAX_MOE_INLINE Words Quad(Words codes, int i) {
+    const Words nibbles = codes >> 4 * i & 0x0f0f0f0f;
+    if constexpr (kCode == Code::kInt4) return nibbles;
+    return Isa::LookUpBytes(Isa::Repeat16(kTables.bytes), nibbles);
+  }
 
   static JAX_MOE_INLINE Words Pair(Words codes, int i) {
     return Words(
@@ -118,7 +145,7 @@ struct NibbleCodes {
 
   static JAX_MOE_INLINE Floats Value(Words codes, int i) {
     if constexpr (Isa::kLanes == 16) {
-      return Isa::Permute(Load<Isa>(kTables.values), codes >> 4 * i);
+      return Isa::Permute(Values(), codes >> 4 * i);
     } else if constexpr (kCode == Code::kInt4) {
       return __builtin_convertvector(
           typename Isa::Ints((codes ^ 0x88888888) << (28 - 4 * i)) >> 28,
@@ -139,17 +166,16 @@ struct NibbleCodes {
     // The positive values, each exclusive-ored with its code at the top. Doing
     // that again with a whole code leaves only its sign there.
     float marked[8];
+    uint8_t bytes[16];
   };
 
   static constexpr Tables kTables = [] {
-    constexpr float kE2M1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
     Tables tables = {};
     for (uint32_t code = 0; code < 16; ++code) {
-      const float value = kCode == Code::kInt4 ? code - 8.0f
-                          : code < 8           ? kE2M1[code]
-                                               : -kE2M1[code - 8];
+      const float value = NibbleValue(kCode, code);
       const uint32_t bits = __builtin_bit_cast(uint32_t, value);
       tables.values[code] = value;
+      tables.bytes[code] = value / kByteUnit + kByteOffset;
       tables.bf16[code] = tables.bf16[code + 16] = bits >> 16;
       if (code < 8 && kCode == Code::kE2M1) {
         tables.marked[code] = __builtin_bit_cast(float, bits ^ code << 28);
@@ -173,7 +199,7 @@ template <typename Isa, typename V, typename Left>
 JAX_MOE_INLINE V LoadBytes(const uint8_t* from, Left left) {
   if constexpr (!std::is_same_v<Left, Plenty> &&
                 requires { Isa::template LoadOddPart<V>(from, 0); }) {
-    return Isa::template LoadOddPart<V>(from, Min(left, sizeof(V)));
+    return Isa::template LoadOddPart<V>(from, Min(Max(left, 0), sizeof(V)));
   } else {
     return LoadBits<Isa, V>(from, left);
   }
@@ -197,6 +223,21 @@ JAX_MOE_INLINE typename Isa::Floats LoadScales(const T* from, Left left) {
   } else {
     return Load<Isa>(from, left);
   }
+}
+
+// Stores `count` scales times `unit`, in whole vectors.
+template <typename Isa>
+void WidenScales(const Encoding& encoding, int64_t first, int count, float* to,
+                 float unit = 1) {
+  constexpr int kAheadScales = 512;
+  WithScaleType(encoding.scale_type, [&]<typename T>(T) {
+    const T* const from = static_cast<const T*>(encoding.scales) + first;
+    ForEachStep<Isa::kLanes>(
+        count, [&](int at, auto left) JAX_MOE_INLINE_LAMBDA {
+          PrefetchToL2(from + at, kAheadScales * sizeof(T));
+          Store<Isa>(to + at, LoadScales<Isa>(from + at, left) * unit);
+        });
+  });
 }
 
 }  // namespace jax_moe::cpu

@@ -74,6 +74,15 @@ struct Pairs {
   }
 };
 
+// A word is four signed bytes, which only column_multiplier.h makes and takes.
+template <typename IsaType>
+struct Quads {
+  using Isa = IsaType;
+  using Element = int8_t;
+  using Words = typename Isa::Words;
+  static constexpr int kDepth = 4;
+};
+
 }  // namespace jax_moe::cpu
 
 #endif  // JAX_MOE_CPU_KERNEL_FORMATS_H_

@@ -3,7 +3,7 @@
 // and filled to strip_rows(). A call takes up to kStrips of them, and replaces
 // the panel with `next` if that has any depth. For each step of k it ticks the
 // prefetcher kTicks times, and kDecodeTicks more for `next`. One that is
-// kInPlace reads [n, k] weights where they lie, and has no use for the panel.
+// kByColumns packs the rows and decodes its panels itself, and ignores `next`.
 
 #ifndef JAX_MOE_CPU_KERNEL_MULTIPLIERS_H_
 #define JAX_MOE_CPU_KERNEL_MULTIPLIERS_H_
@@ -28,10 +28,9 @@ JAX_MOE_INLINE int EvenStripRows(int rows, int strips, int most_rows) {
 struct PanelProduct {
   const uint32_t* packed;  // The first strip, at the panel's first step.
   int strip_words;         // From one strip to the next.
+  int row;                 // The first, in the task.
   int rows;
   uint32_t* panel;
-  const void* weights;  // What the panel is decoded from.
-  int64_t weight_stride;
   int columns;
   int words;     // Of k.
   float* sums;   // [row][kPanelColumns]
@@ -48,7 +47,7 @@ class VectorMultiplier {
  public:
   using Format = FormatType;
   using Isa = typename Format::Isa;
-  static constexpr bool kInPlace = false;
+  static constexpr bool kByColumns = false;
   static constexpr int kStrips = 1;
   static constexpr int kStripRows = Isa::kRegisterRows;
   static constexpr int kMaxPanelSteps = 8;  // A 16 KiB panel.
@@ -57,8 +56,8 @@ class VectorMultiplier {
   static constexpr int kDecodeTicks = 1;
   static constexpr int kPrefetchStreams = 2;  // More are slower on Zen 5.
 
-  explicit VectorMultiplier(int rows)
-      : strip_rows_(EvenStripRows(rows, kStrips, kStripRows)) {}
+  explicit VectorMultiplier(const Task& task)
+      : strip_rows_(EvenStripRows(task.rows, kStrips, kStripRows)) {}
 
   int strip_rows() const { return strip_rows_; }
 

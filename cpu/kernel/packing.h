@@ -33,8 +33,7 @@ JAX_MOE_INLINE void TransposeSquare(Word* to, Row row, int stride) {
 
 // Gathers `depth` values of each of the task's rows, from `first_k` on, as
 // [strip][step][kStripRows][kStepWords], with `strip_rows` rows in a strip.
-// `kTransposed` swaps the last two axes, and repeats a short strip's last row.
-template <typename Format, int kStripRows, bool kTransposed = false>
+template <typename Format, int kStripRows>
 void PackRows(const Task& task, int strip_rows, int first_k, int depth,
               uint32_t* packed) {
   using Isa = typename Format::Isa;
@@ -42,30 +41,18 @@ void PackRows(const Task& task, int strip_rows, int first_k, int depth,
   for (int first = 0; first < task.rows; first += strip_rows) {
     const int rows = Min(strip_rows, task.rows - first);
     const Element* from[kStripRows];
-    for (int row = 0; row < kStripRows; ++row) {
-      from[row] = static_cast<const Element*>(task.gemm->rows.At(
-          task.first_row + first + Min(row, rows - 1), first_k));
+    for (int row = 0; row < rows; ++row) {
+      from[row] = static_cast<const Element*>(
+          task.gemm->rows.At(task.first_row + first + row, first_k));
     }
     ForEachStep<kStepDepth<Format>>(
         depth, [&](int k, auto left) JAX_MOE_INLINE_LAMBDA {
-          if constexpr (kTransposed) {
-            static_assert(Isa::kLanes == kStripRows &&
-                          Isa::kLanes == kStepWords);
-            TransposeSquare<Isa>(
-                packed,
-                [&](int row) JAX_MOE_INLINE_LAMBDA {
-                  return Format::AlongDepth(from[row] + k, left);
-                },
-                kStripRows);
-          } else {
-            for (int row = 0; row < rows; ++row) {
-              JAX_MOE_UNROLL
-              for (int word = 0; word < kStepWords; word += Isa::kLanes) {
-                const int at = word * Format::kDepth;
-                StoreBits<Isa>(
-                    packed + row * kStepWords + word,
-                    Format::AlongDepth(from[row] + k + at, left - at));
-              }
+          for (int row = 0; row < rows; ++row) {
+            JAX_MOE_UNROLL
+            for (int word = 0; word < kStepWords; word += Isa::kLanes) {
+              const int at = word * Format::kDepth;
+              StoreBits<Isa>(packed + row * kStepWords + word,
+                             Format::AlongDepth(from[row] + k + at, left - at));
             }
           }
           packed += kStripRows * kStepWords;

@@ -27,12 +27,12 @@ class PanelGemm {
         workspace_(workspace),
         blocking_(task),
         matrices_(weights_.matrices()),
-        multiplier_(task.rows),
+        multiplier_(task),
         call_rows_(Multiplier::kStrips * multiplier_.strip_rows()),
         matrix_sums_(RoundUp(task.rows, kRowMultiple) * kPanelColumns) {}
 
   void Run(TaskQueue& queue) {
-    if constexpr (!kInPlace) {
+    if constexpr (!kByColumns) {
       Prefetcher opening(workspace_, Multiplier::kPrefetchStreams);
       if (!task_.previewed) blocking_.ListWeights(blocking_.First(), opening);
       opening.Pace(1);
@@ -44,9 +44,7 @@ class PanelGemm {
     for (Block block = blocking_.First(), next; block.depth > 0; block = next) {
       if (block.matrix == 0 && block.column == 0 &&
           block.k == blocking_.ChunkStart(block.k)) {
-        PackRows<Format, Multiplier::kStripRows, kInPlace>(
-            task_, multiplier_.strip_rows(), task_.first_k + block.k,
-            blocking_.ChunkDepth(block.k), workspace_.rows);
+        Pack(block.k, blocking_.ChunkDepth(block.k));
       }
       next = blocking_.After(block);
       Prefetcher prefetcher(workspace_, Multiplier::kPrefetchStreams);
@@ -58,11 +56,11 @@ class PanelGemm {
         blocking.ListRows(0, 0, coming->rows, prefetcher);
         blocking.ListWeights(blocking.First(), prefetcher);
       }
-      prefetcher.Pace(CeilDiv(block.columns, kPanelColumns) *
-                      CeilDiv(block.depth, kStep) *
-                      ((weights_.quantized() ? Quantized::kTicks
-                                             : Multiplier::kDecodeTicks) +
-                       Multiplier::kTicks * CeilDiv(task_.rows, call_rows_)));
+      prefetcher.Pace(
+          CeilDiv(block.columns, kPanelColumns) * CeilDiv(block.depth, kStep) *
+          ((!kByColumns && weights_.quantized() ? Quantized::kTicks
+                                                : Multiplier::kDecodeTicks) +
+           Multiplier::kTicks * CeilDiv(task_.rows, call_rows_)));
       MultiplyBlock(block, next, prefetcher);
     }
   }
@@ -70,13 +68,36 @@ class PanelGemm {
  private:
   using Format = typename Multiplier::Format;
   using Isa = typename Format::Isa;
-  static constexpr bool kInPlace = Multiplier::kInPlace;
+  static constexpr bool kByColumns = Multiplier::kByColumns;
   static constexpr int kStep = kStepDepth<Format>;
+  static constexpr int kStripStep = Multiplier::kStripRows * kStepWords;
 
   using Quantized = QuantizedPanel<Isa, Format::kDepth>;
 
+  void Pack(int k, int depth) {
+    int steps = CeilDiv(depth, kStep);
+    if constexpr (kByColumns) {
+      steps = Multiplier::Steps(depth);
+      multiplier_.Pack(k, depth, workspace_.rows);
+    } else {
+      PackRows<Format, Multiplier::kStripRows>(task_, multiplier_.strip_rows(),
+                                               task_.first_k + k, depth,
+                                               workspace_.rows);
+    }
+    strip_words_ = steps * kStripStep;
+  }
+
+  // Decoded columns stay in L1 if one call takes all the rows. With more, the
+  // sums had better stay in their registers.
+  int PanelDepth(const Block& block) const {
+    if constexpr (kByColumns) {
+      if (Multiplier::kInPlace || task_.rows > call_rows_) return block.depth;
+    }
+    return blocking_.panel_depth();
+  }
+
   JAX_MOE_INLINE void DecodeIfQuantized(Block panel, Prefetcher& prefetcher) {
-    if (kInPlace || !weights_.quantized() || panel.depth <= 0) return;
+    if (!weights_.quantized() || panel.depth <= 0) return;
     panel.column += task_.first_column;
     Quantized::Decode(*task_.gemm, panel, workspace_.panel, prefetcher);
   }
@@ -94,42 +115,47 @@ class PanelGemm {
     const int last_column = block.column + block.columns;
     const int last_k = block.k + block.depth;
     const int start = blocking_.ChunkStart(block.k);
-    constexpr int kStripStep = Multiplier::kStripRows * kStepWords;
-    const int strip_words =
-        CeilDiv(blocking_.ChunkDepth(start), kStep) * kStripStep;
     const bool one_call = task_.rows <= call_rows_;
     for (int column = block.column; column < last_column;
          column += kPanelColumns) {
+      const int columns = Min(kPanelColumns, last_column - column);
+      if constexpr (kByColumns) {
+        multiplier_.Open({block.matrix, column, columns, block.k, block.depth});
+      }
       for (int k = block.k, depth; k < last_k; k += depth) {
-        depth =
-            kInPlace ? block.depth : Min(blocking_.panel_depth(), last_k - k);
+        depth = Min(PanelDepth(block), last_k - k);
         const bool deeper = k + depth < last_k;
-        const Block next =
-            deeper ? blocking_.PanelAt(block.matrix, k + depth, column)
-            : column + kPanelColumns < last_column
-                ? blocking_.PanelAt(block.matrix, block.k,
-                                    column + kPanelColumns)
-            : next_block.depth > 0
-                ? blocking_.PanelAt(next_block.matrix, next_block.k,
-                                    next_block.column)
-                : Block{};
-
-        MultiplyPanel(
-            {.packed = workspace_.rows + (k - start) / kStep * kStripStep,
-             .strip_words = strip_words,
-             .rows = task_.rows,
-             .panel = workspace_.panel,
-             .weights = blocking_.WeightsAt(block.matrix, k, column),
-             .weight_stride = weights_.stride,
-             .columns = Min(kPanelColumns, last_column - column),
-             .words = CeilDiv(depth, Format::kDepth),
-             .sums = SumsOf(block, column),
-             .add = k > 0,
-             .resume = one_call && k > block.k,
-             .suspend = one_call && deeper,
-             .ends_k = k + depth == task_.depth},
-            block.matrix, column, blocking_.SourceOf(next), prefetcher);
-        DecodeIfQuantized(next, prefetcher);
+        const PanelProduct product = {
+            .packed = workspace_.rows + (k - start) / kStep * kStripStep,
+            .strip_words = strip_words_,
+            .row = 0,
+            .rows = task_.rows,
+            .panel = workspace_.panel,
+            .columns = columns,
+            .words = CeilDiv(depth, Format::kDepth),
+            .sums = SumsOf(block, column),
+            .add = k > 0,
+            .resume = one_call && k > block.k,
+            .suspend = one_call && deeper,
+            .ends_k = k + depth == task_.depth};
+        if constexpr (kByColumns) {
+          multiplier_.Decode({block.matrix, column, columns, k, depth},
+                             workspace_.panel, prefetcher);
+          MultiplyPanel(product, block.matrix, column, {}, prefetcher);
+        } else {
+          const Block next =
+              deeper ? blocking_.PanelAt(block.matrix, k + depth, column)
+              : column + kPanelColumns < last_column
+                  ? blocking_.PanelAt(block.matrix, block.k,
+                                      column + kPanelColumns)
+              : next_block.depth > 0
+                  ? blocking_.PanelAt(next_block.matrix, next_block.k,
+                                      next_block.column)
+                  : Block{};
+          MultiplyPanel(product, block.matrix, column, blocking_.SourceOf(next),
+                        prefetcher);
+          DecodeIfQuantized(next, prefetcher);
+        }
       }
     }
   }
@@ -145,7 +171,7 @@ class PanelGemm {
     PanelProduct product = all;
     for (int row = 0; row < all.rows; row += call_rows_) {
       float* sums = all.sums + (fleeting ? 0 : row) * kPanelColumns;
-
+      product.row = row;
       product.rows = Min(call_rows_, all.rows - row);
       product.sums = sums + matrix * matrix_sums_;
       multiplier_.Multiply(
@@ -164,6 +190,7 @@ class PanelGemm {
   Multiplier multiplier_;
   const int call_rows_;
   const int matrix_sums_;  // Floats in the sums of one panel of one matrix.
+  int strip_words_ = 0;    // In the present chunk.
 };
 
 }  // namespace jax_moe::cpu

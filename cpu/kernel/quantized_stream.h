@@ -11,6 +11,7 @@
 
 #include "common/encoding.h"
 #include "cpu/gemm.h"
+#include "cpu/kernel/byte_rows.h"
 #include "cpu/kernel/codes.h"
 #include "cpu/kernel/prefetcher.h"
 #include "cpu/kernel/stream_gemm.h"
@@ -23,8 +24,9 @@ namespace jax_moe::cpu {
 inline constexpr int kMaxQuantizedStreamRows = 2 * kMaxStreamRows;
 static_assert(kMaxQuantizedStreamRows * kChunkDepth <= Workspace::kRowWords);
 
-// With `kPairs` the rows are bfloat16 and are multiplied as such.
-template <typename Isa, typename Codes, bool kPairs>
+// A word of a packed row holds `kDepth` values: a float32, two bfloat16, or
+// four bytes.
+template <typename Isa, typename Codes, int kDepth>
 class QuantizedStream {
  public:
   QuantizedStream(const Task& task, Workspace& workspace)
@@ -52,8 +54,10 @@ class QuantizedStream {
   static constexpr int kLanes = Isa::kLanes;
   static constexpr int kPerWord = Codes::kPerWord;
   static constexpr int kSpan = kLanes * kPerWord;
-  static constexpr int kParts = kPairs ? kPerWord / 2 : kPerWord;
-  static constexpr int kSpanWords = kParts * kLanes;  // Of a packed row.
+  static constexpr int kParts = kPerWord / kDepth;
+  static constexpr bool kPairs = kDepth == 2, kBytes = kDepth == 4;
+  // Of a packed row. After bytes comes what cancels the weights' offset.
+  static constexpr int kSpanWords = (kParts + kBytes) * kLanes;
   static constexpr bool kSpansBlocks = kPerWord == 8 && kSpan > 32;
   static constexpr int kStreams = 4;
   // A stream widens about this many scales at a time, or else one column's.
@@ -91,16 +95,42 @@ class QuantizedStream {
       WithType(rows.dtype, [&]<typename T>(T) {
         const T* from =
             static_cast<const T*>(rows.At(task_.first_row + row, first_k));
+        float factor = 1;
+        if constexpr (kBytes) factor = kMaxByte / PeakOf<Isa>(from, depth);
+        row_factors_[row] = 1 / factor;
         ForEachStep<kSpan>(depth, [&](int k, auto left) JAX_MOE_INLINE_LAMBDA {
-          Floats values[kPerWord];
-          for (int i = 0; i < kPerWord; ++i) {
-            values[i] = Load<Isa>(from + k + i * kLanes, left - i * kLanes);
+          if constexpr (kBytes) {
+            PackBytes(from + k, left, factor, to);
+          } else {
+            Floats values[kPerWord];
+            for (int i = 0; i < kPerWord; ++i) {
+              values[i] = Load<Isa>(from + k + i * kLanes, left - i * kLanes);
+            }
+            PackSpan(values, to);
           }
-          PackSpan(values, to);
           to += GroupRows(first_row) * kSpanWords;
         });
       });
     }
+  }
+
+  static constexpr float Unit() {
+    if constexpr (kBytes) return Codes::kByteUnit;
+    return Codes::kUnit;
+  }
+
+  template <typename T, typename Left>
+  static JAX_MOE_INLINE void PackBytes(const T* from, Left left, float factor,
+                                       uint32_t* to) {
+    Words parts[kParts];
+    RoundSpan<Isa>(from, left, factor, parts);
+    typename Isa::Ints excess = {};
+    for (int i = 0; i < kParts; ++i) {
+      StoreBits<Isa>(to + i * kLanes, parts[i]);
+      excess = Isa::DotBytes(excess, Words{} + Codes::kByteOffset * 0x01010101u,
+                             parts[i]);
+    }
+    StoreBits<Isa>(to + kParts * kLanes, -excess);
   }
 
   static void PackSpan(const Floats* values, uint32_t* to) {
@@ -145,10 +175,10 @@ class QuantizedStream {
         const bool spent = stream * share + done >= task_.columns;
         const int column = spent ? done : stream * share + done;
         float* const scales = scales_ + stream * kStreamScales;
-        WidenScales(
+        WidenScales<Isa>(
             encoding,
             encoding.ScaleRow(task_.first_column + column) + first_block,
-            (batch.count - 1) * batch.scale_stride + blocks, scales);
+            (batch.count - 1) * batch.scale_stride + blocks, scales, Unit());
         batch.codes[stream] = static_cast<const uint8_t*>(weights_.At(
             matrix, task_.gemm->rows.dtype, k, task_.first_column + column));
         batch.scales[stream] = scales;
@@ -173,17 +203,6 @@ class QuantizedStream {
     if (encoding.out_shift == 0) return in_panel;
     const int64_t row = encoding.first_row + task_.first_column + column;
     return Min(in_panel, (~row & ((1 << encoding.out_shift) - 1)) + 1);
-  }
-
-  static void WidenScales(const Encoding& encoding, int64_t first, int count,
-                          float* to) {
-    WithScaleType(encoding.scale_type, [&]<typename T>(T) {
-      const T* const from = static_cast<const T*>(encoding.scales) + first;
-      ForEachStep<kLanes>(count, [&](int at, auto left) JAX_MOE_INLINE_LAMBDA {
-        PrefetchToL2(from + at, 2 * kBatchScales * sizeof(T));
-        Store<Isa>(to + at, LoadScales<Isa>(from + at, left) * Codes::kUnit);
-      });
-    });
   }
 
   template <int kRows>
@@ -230,7 +249,8 @@ class QuantizedStream {
           });
       JAX_MOE_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        const Floats totals = AddLanesOfEach(dots[row]);
+        Floats totals = AddLanesOfEach(dots[row]);
+        if constexpr (kBytes) totals *= row_factors_[first_row + row];
         JAX_MOE_UNROLL
         for (int stream = 0; stream < kStreams; ++stream) {
           batch.sums[stream][(first_row + row) * kPanelColumns + column] +=
@@ -248,9 +268,18 @@ class QuantizedStream {
       const Words weights = DecodePart(codes, part);
       JAX_MOE_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        const Words values = LoadBits<Isa, Words>(
-            packed + (row * kParts + part) * kLanes, Plenty{});
-        if constexpr (kPairs) {
+        const uint32_t* const span = packed + row * kSpanWords;
+        const Words values =
+            LoadBits<Isa, Words>(span + part * kLanes, Plenty{});
+        if constexpr (kBytes) {
+          using Ints = typename Isa::Ints;
+          const Ints sum = Isa::DotBytes(
+              part ? Ints(sums[row])
+                   : LoadBits<Isa, Ints>(span + kParts * kLanes, Plenty{}),
+              weights, values);
+          sums[row] = part + 1 < kParts ? Floats(sum)
+                                        : __builtin_convertvector(sum, Floats);
+        } else if constexpr (kPairs) {
           sums[row] =
               Isa::DotPairs(part ? sums[row] : Floats{}, weights, values);
         } else {
@@ -262,7 +291,9 @@ class QuantizedStream {
   }
 
   static JAX_MOE_INLINE Words DecodePart(Words codes, int part) {
-    if constexpr (kPairs) {
+    if constexpr (kBytes) {
+      return Codes::Quad(codes, part);
+    } else if constexpr (kPairs) {
       return Codes::Pair(codes, part);
     } else {
       return Words(Codes::Value(codes, part));
@@ -285,18 +316,24 @@ class QuantizedStream {
   uint32_t* const packed_;
   float* const scales_;  // [stream][kStreamScales]
   const StreamSums<Isa> sums_;
+  float row_factors_[kMaxQuantizedStreamRows];
 };
 
 template <typename Isa>
 void StreamQuantized(const Task& task, Workspace& workspace) {
   const Gemm& gemm = *task.gemm;
   WithCodes<Isa>(gemm.weights.encodings[0].code, [&]<typename Codes>(Codes) {
-    if constexpr (Codes::kHasPairs && requires { &Isa::DotPairs; }) {
-      if (gemm.rows.dtype == DType::kBF16) {
-        return QuantizedStream<Isa, Codes, true>(task, workspace).Run();
+    if constexpr (MultipliesBytes<Isa> && requires { Codes::kByteOffset; }) {
+      if (gemm.round_rows) {
+        return QuantizedStream<Isa, Codes, 4>(task, workspace).Run();
       }
     }
-    QuantizedStream<Isa, Codes, false>(task, workspace).Run();
+    if constexpr (Codes::kHasPairs && requires { &Isa::DotPairs; }) {
+      if (gemm.rows.dtype == DType::kBF16) {
+        return QuantizedStream<Isa, Codes, 2>(task, workspace).Run();
+      }
+    }
+    QuantizedStream<Isa, Codes, 1>(task, workspace).Run();
   });
 }
 

@@ -5,6 +5,7 @@
 
 #include <type_traits>
 
+#include "cpu/kernel/column_multiplier.h"
 #include "cpu/kernel/epilogue.h"
 #include "cpu/kernel/formats.h"
 #include "cpu/kernel/multipliers.h"
@@ -32,34 +33,74 @@ void MultiplyWith(const Task& task, TaskQueue& queue, Workspace& workspace) {
   });
 }
 
-// Whether tiles can load the weights where they lie. With nothing to decode,
-// they outrun the streams from two rows on.
-JAX_MOE_INLINE bool ReadsInPlace(const Gemm& gemm) {
-  return gemm.weights.transposed && !gemm.weights.quantized() && gemm.m > 1 &&
-         gemm.n % kPanelColumns == 0 && gemm.k % (2 * kStepWords) == 0;
+template <typename Decoder, template <typename> typename Unit>
+void MultiplyColumns(const Task& task, TaskQueue& queue, Workspace& workspace) {
+  PanelGemm<ColumnMultiplier<Decoder, Unit>>(task, workspace).Run(queue);
+}
+
+template <typename Isa, template <typename> typename Unit>
+void MultiplyBytes(const Task& task, TaskQueue& queue, Workspace& workspace) {
+  const Code code = task.gemm->weights.encodings[0].code;
+  constexpr int kMaxByteStreamRows = 4;
+  if (task.gemm->m <= kMaxByteStreamRows) {
+    return StreamQuantized<Isa>(task, workspace);
+  }
+  (code == Code::kInt8 ? MultiplyColumns<CopiedColumns<Quads<Isa>>, Unit>
+   : code == Code::kInt4
+       ? MultiplyColumns<NibblesToBytes<Isa, Code::kInt4>, Unit>
+       : MultiplyColumns<NibblesToBytes<Isa, Code::kE2M1>, Unit>)(task, queue,
+                                                                  workspace);
+}
+
+// With nothing to transpose, tiles outrun the streams from two rows on.
+template <typename Isa>
+void MultiplyOnTiles(const Task& task, TaskQueue& queue, Workspace& workspace) {
+  const Weights& weights = task.gemm->weights;
+  const Code code = weights.encodings[0].code;
+  constexpr int kMinTileRows = 2;
+  if (!weights.transposed || task.gemm->m < kMinTileRows) {
+    return MultiplyWith<TileMultiplier<Isa>>(task, queue, workspace);
+  }
+  (!weights.quantized()  ? MultiplyColumns<CopiedColumns<Pairs<Isa>>, TileUnit>
+   : code == Code::kInt8 ? MultiplyColumns<Int8ToPairs<Isa>, TileUnit>
+   : code == Code::kE4M3 ? MultiplyColumns<E4M3ToPairs<Isa>, TileUnit>
+   : code == Code::kInt4
+       ? MultiplyColumns<NibblesToPairs<Isa, Code::kInt4>, TileUnit>
+       : MultiplyColumns<NibblesToPairs<Isa, Code::kE2M1>,
+                         TileUnit>)(task, queue, workspace);
 }
 
 // An Isa with `Tiles` multiplies bfloat16 on them, and one with `DotPairs` in
 // pairs. Everything else is widened to float32.
 template <typename Isa>
-void Multiply(const Task& task, TaskQueue& queue, Workspace& workspace) {
+void MultiplyFloats(const Task& task, TaskQueue& queue, Workspace& workspace) {
   WithType(task.gemm->rows.dtype, [&]<typename T>(T) {
     constexpr bool kIsBF16 = std::is_same_v<T, BF16>;
     if constexpr (kIsBF16 && requires { typename Isa::Tiles; }) {
-      ReadsInPlace(*task.gemm)
-          ? PanelGemm<TileMultiplier<Isa, true>>(task, workspace).Run(queue)
-          : MultiplyWith<TileMultiplier<Isa, false>>(task, queue, workspace);
+      MultiplyOnTiles<Isa>(task, queue, workspace);
     } else if constexpr (kIsBF16 && requires { &Isa::DotPairs; }) {
       MultiplyWith<VectorMultiplier<Pairs<Isa>>>(task, queue, workspace);
     } else {
       MultiplyWith<VectorMultiplier<Widened<Isa, T>>>(task, queue, workspace);
     }
   });
+}
+
+template <typename Isa>
+void Multiply(const Task& task, TaskQueue& queue, Workspace& workspace) {
+  if (!task.gemm->round_rows) {
+    MultiplyFloats<Isa>(task, queue, workspace);
+  } else if constexpr (requires { typename Isa::Tiles; }) {
+    MultiplyBytes<Isa, TileUnit>(task, queue, workspace);
+  } else if constexpr (MultipliesBytes<Isa>) {
+    MultiplyBytes<Isa, ByteVectorUnit>(task, queue, workspace);
+  }
   if (task.gemm->epilogue.bypass_cache) Isa::Fence();
 }
 
 template <typename Isa>
 inline constexpr Kernels kKernelsFor = {
+    .rounds_rows = MultipliesBytes<Isa>,
     .multiply = Multiply<Isa>,
     .finish_parts = FinishParts<Isa>,
     .add_rows = RowFunctions<Isa>::AddRows,

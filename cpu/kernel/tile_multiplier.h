@@ -19,15 +19,13 @@ namespace jax_moe::cpu {
 // which need a word of k in each row. A row or column of sums depends on no
 // other, so those past the edge may hold anything.
 //
-// Two strips are on the left and the halves of the panel on the right. In place
-// it is the other way round, which transposes the rows and the sums instead of
-// the weights, and needs whole panels and whole steps.
-template <typename IsaType, bool kInPlaceWeights>
+// Two strips are on the left and the halves of the panel on the right.
+template <typename IsaType>
 class TileMultiplier {
  public:
   using Isa = IsaType;
   using Format = Pairs<Isa>;
-  static constexpr bool kInPlace = kInPlaceWeights;
+  static constexpr bool kByColumns = false;
   static constexpr int kStripRows = 16;
   static constexpr int kStrips = 2;
   static constexpr int kMaxPanelSteps = 16;  // A 32 KiB panel.
@@ -36,9 +34,8 @@ class TileMultiplier {
   static constexpr int kDecodeTicks = 0;
   static constexpr int kPrefetchStreams = 16;  // The best of 1 to 16 on a Xeon.
 
-  explicit TileMultiplier(int rows)
-      : strip_rows_(kInPlace ? kStripRows
-                             : EvenStripRows(rows, kStrips, kStripRows)),
+  explicit TileMultiplier(const Task& task)
+      : strip_rows_(EvenStripRows(task.rows, kStrips, kStripRows)),
         tiles_(strip_rows_) {}
 
   int strip_rows() const { return strip_rows_; }
@@ -46,25 +43,6 @@ class TileMultiplier {
   void Multiply(const PanelProduct& product, const PanelSource<Format>& next,
                 Prefetcher& prefetcher) {
     const bool tall = product.rows > strip_rows_;
-    if constexpr (kInPlace) {
-      tall ? Run<true, true>(product, next, 0, prefetcher)
-           : Run<false, true>(product, next, 0, prefetcher);
-      if (product.ends_k) TransposeSums(product.sums, tall ? 2 : 1);
-    } else {
-      MultiplyAndDecode(product, tall, next, prefetcher);
-    }
-  }
-
- private:
-  static constexpr int kTileColumns = 16;
-  static constexpr int kRowBytes = 4 * kStepWords;
-  static constexpr int kPanelRowBytes = 4 * kPanelColumns;
-
-  static_assert(kRowMultiple == kStrips * kStripRows);
-
-  JAX_MOE_INLINE void MultiplyAndDecode(const PanelProduct& product, bool tall,
-                                        const PanelSource<Format>& next,
-                                        Prefetcher& prefetcher) {
     // Each step of the panel is replaced as soon as the tiles have loaded it.
     const int overlapped = next.columns < kPanelColumns
                                ? 0
@@ -82,18 +60,12 @@ class TileMultiplier {
     }
   }
 
-  static void TransposeSums(float* sums, int strips) {
-    for (int tile = 0; tile < 2 * strips; ++tile) {
-      float* const corner = sums + tile / 2 * kStripRows * kPanelColumns +
-                            tile % 2 * kTileColumns;
-      TransposeSquare<Isa>(
-          corner,
-          [=](int row) JAX_MOE_INLINE_LAMBDA {
-            return typename Isa::Words(Load<Isa>(corner + row * kPanelColumns));
-          },
-          kPanelColumns);
-    }
-  }
+ private:
+  static constexpr int kTileColumns = 16;
+  static constexpr int kRowBytes = 4 * kStepWords;
+  static constexpr int kPanelRowBytes = 4 * kPanelColumns;
+
+  static_assert(kRowMultiple == kStrips * kStripRows);
 
   template <int kTile>
   JAX_MOE_INLINE float* SumsOf(float* sums) const {
@@ -135,33 +107,12 @@ class TileMultiplier {
     prefetcher.Tick();
   }
 
-  template <bool kTall>
-  JAX_MOE_INLINE void StepInPlace(const uint32_t* packed, int strip_words,
-                                  const BF16* weights, int64_t stride,
-                                  Prefetcher& prefetcher) {
-    tiles_.template Load<4>(weights, stride * sizeof(BF16));
-    prefetcher.Tick();
-    tiles_.template LoadOnce<6>(packed, kRowBytes);
-    tiles_.template Dot<0, 4, 6>();
-    prefetcher.Tick();
-    if constexpr (kTall) {
-      tiles_.template LoadOnce<7>(packed + strip_words, kRowBytes);
-      tiles_.template Dot<2, 4, 7>();
-    }
-    prefetcher.Tick();
-    tiles_.template Load<5>(weights + kTileColumns * stride,
-                            stride * sizeof(BF16));
-    tiles_.template Dot<1, 5, 6>();
-    if constexpr (kTall) tiles_.template Dot<3, 5, 7>();
-    prefetcher.Tick();
-  }
-
   template <bool kTall, bool kWide>
   void Run(const PanelProduct& product, const PanelSource<Format>& shared_next,
            int overlapped, Prefetcher& shared_prefetcher) {
     // Copies stay in registers across the tile instructions' memory barriers.
-    auto [packed, strip_words, rows, panel, weights, stride, columns, words,
-          sums, add, resume, suspend, ends_k] = product;
+    auto [packed, strip_words, row, rows, panel, columns, words, sums, add,
+          resume, suspend, ends_k] = product;
     const PanelSource<Format> next = shared_next;
     Prefetcher prefetcher = shared_prefetcher;
 
@@ -173,14 +124,8 @@ class TileMultiplier {
     }
     for (int step = 0; step * kStepWords < words; ++step) {
       const int k = step * kStepDepth<Format>;
-      if constexpr (kInPlace) {
-        StepInPlace<kTall>(packed, strip_words,
-                           static_cast<const BF16*>(weights) + k, stride,
-                           prefetcher);
-      } else {
-        Step<kTall, kWide>(packed, strip_words, panel, prefetcher);
-        if (step < overlapped) next.Decode(k, Plenty{}, Plenty{}, panel);
-      }
+      Step<kTall, kWide>(packed, strip_words, panel, prefetcher);
+      if (step < overlapped) next.Decode(k, Plenty{}, Plenty{}, panel);
       packed += kStripRows * kStepWords;
       panel += kStepWords * kPanelColumns;
     }

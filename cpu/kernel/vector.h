@@ -207,6 +207,17 @@ JAX_MOE_INLINE V EverySecond(V low, V high) {
                             std::make_integer_sequence<int, Isa::kLanes>{});
 }
 
+// The constant whose i-th half word is value(i).
+template <typename Isa, typename Value>
+JAX_MOE_INLINE typename Isa::Shorts ShortsOf(Value) {
+  return []<int... kIndex>(std::integer_sequence<int, kIndex...>)
+             JAX_MOE_INLINE_LAMBDA {
+               constexpr typename Isa::Shorts kAll = {
+                   static_cast<uint16_t>(Value{}(kIndex))...};
+               return kAll;
+             }(std::make_integer_sequence<int, 2 * Isa::kLanes>{});
+}
+
 // Joins all the lanes, and leaves the result in each.
 template <typename Isa, int kDistance = Isa::kLanes / 2, typename Join>
 JAX_MOE_INLINE typename Isa::Floats JoinLanes(typename Isa::Floats values,

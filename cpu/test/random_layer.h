@@ -21,8 +21,9 @@ class RandomLayer {
  public:
   using Array = std::vector<std::byte>;
 
-  explicit RandomLayer(int seed, std::optional<Code> code = {})
-      : random_(seed) {
+  explicit RandomLayer(int seed, std::optional<Code> code = {},
+                       bool quantize_activations = false)
+      : random_(seed), quantize_activations_(quantize_activations) {
     const DType dtype = seed % 5 == 0   ? DType::kF16
                         : seed % 7 == 0 ? DType::kF32
                                         : DType::kBF16;
@@ -62,6 +63,7 @@ class RandomLayer {
     problem.transposed = transposed_;
     problem.activation = {ActivationKind::kSilu, 1, INFINITY, 0};
     problem.layers = 1;
+    problem.quantize_activations = quantize_activations_;
     problem.gate = Stack(kGate, shape_.hidden, shape_.intermediate);
     problem.up = Stack(kUp, shape_.hidden, shape_.intermediate);
     problem.down = Stack(kDown, shape_.intermediate, shape_.hidden);
@@ -80,7 +82,7 @@ class RandomLayer {
 
   // Whether every token is within a few roundings of the oracle's.
   bool IsRight(const Array& y) const {
-    const double tolerance = std::ldexp(2, -MantissaBits()) + 1e-5;
+    const double tolerance = std::ldexp(2, -MantissaBits()) + (quantize_activations_ ? 0.05 : 1e-5);
     for (int token = 0; token < shape_.tokens; ++token) {
       double error = 0, norm = 0;
       int at = token * shape_.hidden;
@@ -168,6 +170,7 @@ class RandomLayer {
   }
 
   std::minstd_rand random_;
+  bool quantize_activations_;
   MoeShape shape_;
   bool transposed_;
   Array x_, stacks_[3];

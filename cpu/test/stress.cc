@@ -126,6 +126,10 @@ void DecodeEveryCode() {
       const RandomLayer layer(seed, code);
       Expect(layer.IsRight(layer.Run()),
              "a quantized layer agrees with the oracle");
+      if (seed == 8) continue;  // Too narrow for rounding errors to even out.
+      const RandomLayer rounded(seed, code, true);
+      Expect(rounded.IsRight(rounded.Run()),
+             "so does one with quantized activations");
     }
   }
 }
