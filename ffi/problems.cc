@@ -52,9 +52,9 @@ Stack ParseQuantized(const Call& call, const Operand& codes,
   const bool groups =
       block_out == 1 && (block_in == 32 || block_in == 64 || block_in == 128);
   const bool squares = block_out == 128 && block_in == 128;
-  Require(BitsOf(code) == 4 ? groups
-                            : channels || (code == Code::kE4M3 && squares),
-          codes.name(), "has blocks of an unsupported size");
+  Require(
+      BitsOf(code) == 4 ? groups : channels || (code == Code::kE4M3 && squares),
+      codes.name(), "has blocks of an unsupported size");
 
   const int64_t bytes = BytesOf(code, in);
   const int64_t rows = CeilDiv(out, block_out), blocks = CeilDiv(in, block_in);

@@ -105,6 +105,15 @@ def rows(count, width, dtype=BF16):
     return normal(np.random.default_rng(1), (count, width), dtype)
 
 
+def stacks_for(kind, layer):
+    h, i = layer.hidden, layer.intermediate
+    shapes = {"gate": (i, h), "up": (i, h), "gate_up": (2 * i, h), "down": (h, i)}
+    return {
+        name: Stack(kind, *layer.stack, layer.experts, *shapes[name], seed=seed)
+        for seed, name in enumerate([*layer.matrices.split(), "down"])
+    }
+
+
 def experts_of(stacks, view):
     matrices = {name: view(stack) for name, stack in stacks.items()}
     return jax_moe.Experts(**matrices, transposed=True)
@@ -182,14 +191,6 @@ class ProductTest(parameterized.TestCase):
 
 
 class LayerTest(parameterized.TestCase):
-    def stacks(self, kind, layer):
-        h, i = layer.hidden, layer.intermediate
-        shapes = {"gate": (i, h), "up": (i, h), "gate_up": (2 * i, h), "down": (h, i)}
-        return {
-            name: Stack(kind, *layer.stack, layer.experts, *shapes[name], seed=seed)
-            for seed, name in enumerate([*layer.matrices.split(), "down"])
-        }
-
     def check(self, kernel, shape, stacks, **traced):
         x, _, ids, weights = shape.inputs()
         y = kernel.run(
@@ -206,12 +207,12 @@ class LayerTest(parameterized.TestCase):
         # With an intermediate size of 75, a block of 128 rows holds both gate and up.
         for matrices in ("gate up", "gate_up", "up"):
             layer = Layer(tokens=17, hidden=141, intermediate=75, matrices=matrices)
-            self.check(kernel, layer, self.stacks(kind, layer))
+            self.check(kernel, layer, stacks_for(kind, layer))
 
     @on(CPU, KINDS)
     def test_only_the_layer_and_experts_in_use_are_read(self, kernel, kind):
         layer = Layer(tokens=17, hidden=130, intermediate=67, matrices="gate_up", stack=(3,))
-        stacks, traced = self.stacks(kind, layer), {"layer": 1, "expert_offset": 1}
+        stacks, traced = stacks_for(kind, layer), {"layer": 1, "expert_offset": 1}
         clean = self.check(kernel, layer, stacks, **traced)
         for stack in stacks.values():
             stack.scales[::2] = stack.scales[1, -1] = np.nan
@@ -220,4 +221,4 @@ class LayerTest(parameterized.TestCase):
     @on(CPU[:1], {name: KINDS[name] for name in ("fp8_128", "int4_32")})
     def test_a_wave_of_columns_that_starts_inside_a_block(self, kernel, kind):
         layer = Layer(tokens=2048, hidden=2100, intermediate=40, dtype=F32, matrices="up")
-        self.check(kernel, layer, self.stacks(kind, layer))
+        self.check(kernel, layer, stacks_for(kind, layer))

@@ -146,7 +146,8 @@ class ByteVectorUnit {
       for (int i = 0; i < kStrips * kColumns; ++i) {
         float* const to = place(i / kColumns, i % kColumns);
         const Words sum = Words(sums[i / kColumns][i % kColumns]);
-        StoreBits<Isa>(to, add ? sum + LoadBits<Isa, Words>(to, Plenty{}) : sum);
+        StoreBits<Isa>(to,
+                       add ? sum + LoadBits<Isa, Words>(to, Plenty{}) : sum);
       }
     }
   }

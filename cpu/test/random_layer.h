@@ -82,7 +82,8 @@ class RandomLayer {
 
   // Whether every token is within a few roundings of the oracle's.
   bool IsRight(const Array& y) const {
-    const double tolerance = std::ldexp(2, -MantissaBits()) + (quantize_activations_ ? 0.05 : 1e-5);
+    const double tolerance =
+        std::ldexp(2, -MantissaBits()) + (quantize_activations_ ? 0.05 : 1e-5);
     for (int token = 0; token < shape_.tokens; ++token) {
       double error = 0, norm = 0;
       int at = token * shape_.hidden;
