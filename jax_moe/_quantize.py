@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -47,6 +48,8 @@ def quantize_named(
     layout = Layout(format, block, transposed).fitted(*w.shape[-2:][:: 1 if transposed else -1])
     is_concrete = isinstance(w, Array) and not isinstance(w, jax.core.Tracer)
     sharding = w.sharding if is_concrete else jax.typeof(w).sharding
+    if isinstance(w, jax.core.Tracer) and sharding.mesh.auto_axes:
+        jax.debug.inspect_array_sharding(w, callback=functools.partial(_warn_of_gather, name))
     if not isinstance(sharding, NamedSharding) or not any(sharding.spec):
         return _quantize(w, layout)
 
@@ -59,6 +62,16 @@ def quantize_named(
             f" got shards of shape {sharding.shard_shape(w.shape)}"
         )
     return _quantize_shards(w, layout, sharding.mesh, axes)
+
+
+def _warn_of_gather(name: str, sharding: jax.sharding.Sharding) -> None:
+    """Only the compiler knows how an array is sharded over automatic axes."""
+    if not sharding.is_fully_replicated:
+        warnings.warn(
+            f"under jit, quantize gathers {name} over automatic mesh axes."
+            " Call it outside jit, or make those axes explicit.",
+            stacklevel=1,
+        )
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -90,13 +103,10 @@ def _quantize(w: Array, layout: Layout, across: Any = None) -> Quantized:
         bits = bits.view(f"uint{8 * w.dtype.itemsize}")
         weights = lax.dynamic_slice(bits, start, (1, *(rows, inputs)[::order]))[0].view(w.dtype)
         parts = _encode(weights if layout.transposed else weights.T, layout, across)
+        heights = [height for height, _ in layout.matrix_shapes(tall, inputs)]
         return [
-            lax.dynamic_update_slice(
-                array, part.view(array.dtype)[None], (matrix, band * height, 0)
-            )
-            for array, part, (height, _) in zip(
-                arrays, parts, layout.matrix_shapes(tall, inputs), strict=True
-            )
+            lax.dynamic_update_slice(array, part[None], (matrix, band * height, 0))
+            for array, part, height in zip(arrays, list(parts)[kept], heights[kept], strict=True)
         ]
 
     def add_matrix(matrix: Any, arrays: list[Array]) -> list[Array]:
@@ -105,18 +115,24 @@ def _quantize(w: Array, layout: Layout, across: Any = None) -> Quantized:
             arrays = lax.fori_loop(0, bands, lambda i, a: add_band(matrix, i, tall, a), arrays)
         return add_band(matrix, bands, rest, arrays) if rest else arrays
 
-    # XLA's CPU backend would convert a whole float8 array to update a part, so it is bytes here.
-    dtypes = jnp.uint8 if layout.format == "fp8" else format.values, format.scales[0]
-    shapes = layout.matrix_shapes(outputs, inputs)
+    # XLA's CPU backend would copy a whole float8 array to update a part. So the loop finds only
+    # fp8's scales, and one fused pass makes its values.
+    kept = slice(1 if layout.format == "fp8" else 0, None)
+    dtypes, shapes = [format.values, format.scales[0]], layout.matrix_shapes(outputs, inputs)
     arrays = [
         jnp.zeros_like(matrices, dtype, (len(matrices), *shape))
-        for shape, dtype in zip(shapes, dtypes, strict=True)
+        for shape, dtype in zip(shapes[kept], dtypes[kept], strict=True)
     ]
     if w.size:
         arrays = lax.fori_loop(0, len(matrices), add_matrix, arrays)
+    if layout.format == "fp8":
+        weights = (matrices if layout.transposed else matrices.mT).astype(jnp.float32)
+        spread = jnp.broadcast_to(_spread(arrays[0], layout, outputs, inputs), weights.shape)
+        # Flat, or XLA would transpose the values in a second pass.
+        arrays.insert(0, _to_fp8(weights.ravel(), spread.ravel()).reshape(weights.shape))
     values, scales = (array.reshape(stack + array.shape[1:]) for array in arrays)
     stamp = layout.stamp(stack)
-    return Quantized.tree_unflatten(layout, (values.view(format.values), scales, stamp))
+    return Quantized.tree_unflatten(layout, (values, scales, stamp))
 
 
 def _encode(band: Array, layout: Layout, across: Any) -> tuple[Array, Array]:
@@ -129,7 +145,7 @@ def _encode(band: Array, layout: Layout, across: Any) -> tuple[Array, Array]:
     peak = peak.max(0, keepdims=True) if height > 1 else peak
     peak = lax.pmax(peak, across) if across else peak
     is_finite = jnp.isfinite(peak)
-    codes, scales = _ENCODERS[layout.format](jnp.where(is_finite, blocks, 0), peak)
+    codes, scales = _ENCODERS[layout.format](jnp.where(is_finite, blocks, 0), peak, band.dtype)
     scales = jnp.where(is_finite, scales, _E8M0_NAN if layout.format == "mxfp4" else jnp.nan)
     codes = codes.reshape(rows, -1)[:, : inputs + layout.padding]
     if FORMATS[layout.format].per_byte == 2:
@@ -141,17 +157,21 @@ def _ratio(blocks: Array, scales: Array) -> Array:
     return blocks / jnp.where(scales == 0, 1, scales)
 
 
-def _encode_int8(blocks: Array, peak: Array) -> tuple[Array, Array]:
+def _encode_int8(blocks: Array, peak: Array, _: np.dtype) -> tuple[Array, Array]:
     scales = peak / 127
     return jnp.round(_ratio(blocks, scales)).astype(jnp.int8), scales
 
 
-def _encode_fp8(blocks: Array, peak: Array) -> tuple[Array, Array]:
+def _encode_fp8(blocks: Array, peak: Array, _: np.dtype) -> tuple[Array, Array]:
     scales = peak / 448
-    return _ratio(blocks, scales).clip(-448, 448).astype(jnp.float8_e4m3fn), scales
+    return _to_fp8(blocks, scales), scales
 
 
-def _encode_int4(blocks: Array, peak: Array) -> tuple[Array, Array]:
+def _to_fp8(weights: Array, scales: Array) -> Array:
+    return _ratio(weights, scales).clip(-448, 448).astype(jnp.float8_e4m3fn)
+
+
+def _encode_int4(blocks: Array, peak: Array, dtype: np.dtype) -> tuple[Array, Array]:
     """Tries several roundings, each with its least-squares scale, and keeps the closest."""
     # An eighth, because XLA multiplies by the reciprocal, which for the peak itself may underflow.
     eighth = jnp.where(blocks.max(2, keepdims=True) == peak, -peak, peak) / 8
@@ -168,11 +188,13 @@ def _encode_int4(blocks: Array, peak: Array) -> tuple[Array, Array]:
     (_, step), _ = lax.scan(closer, (jnp.zeros_like(peak),) * 2, _INT4_PEAKS)
     # XLA may skip a conversion to bfloat16 and back, but not `reduce_precision`.
     scales = lax.reduce_precision(eighth * step, exponent_bits=8, mantissa_bits=7)
-    codes = jnp.round(_ratio(blocks, scales)).clip(-8, 7) + 8
+    grid = jnp.round(_ratio(blocks, scales)).clip(-8, 7)
+    overflows = jnp.abs(grid * scales) > float(jnp.finfo(dtype).max)
+    codes = jnp.where(overflows, grid - jnp.sign(grid), grid) + 8
     return codes.astype(jnp.uint8), scales.astype(jnp.bfloat16)
 
 
-def _encode_mxfp4(blocks: Array, peak: Array) -> tuple[Array, Array]:
+def _encode_mxfp4(blocks: Array, peak: Array, dtype: np.dtype) -> tuple[Array, Array]:
     """The scale that puts the peak in [4, 8), where it may clip, or twice that if it is closer."""
 
     def rounded(exponent: Array) -> tuple[Array, Array]:
@@ -183,7 +205,8 @@ def _encode_mxfp4(blocks: Array, peak: Array) -> tuple[Array, Array]:
 
     exponent = ((lax.bitcast_convert_type(peak, jnp.int32) >> 23) - 2).clip(1, 252)
     (fine, fine_error), (coarse, coarse_error) = rounded(exponent), rounded(exponent + 1)
-    is_coarse = (4 * coarse_error < fine_error) & (exponent < 252)
+    # In the dtype's last binade, the coarse peak could round up to infinity.
+    is_coarse = (4 * coarse_error < fine_error) & (exponent < 124 + jnp.finfo(dtype).maxexp)
     nearest = jnp.where(is_coarse, coarse, fine)
     codes = sum((nearest >= size).astype(jnp.uint8) for size in _E2M1[1:])
     signs = (blocks < 0).astype(jnp.uint8) << 3
@@ -194,13 +217,25 @@ def _power_of_two(exponent: Array) -> Array:
     return lax.bitcast_convert_type(exponent.astype(jnp.int32) << 23, jnp.float32)
 
 
-# From `[rows, blocks, width]` in float32 and each block's largest magnitude, to codes and scales.
-_ENCODERS: dict[str, Callable[[Array, Array], tuple[Array, Array]]] = {
+# From `[rows, blocks, width]` in float32, each block's largest magnitude and the weights' own
+# dtype, to codes and scales.
+_ENCODERS: dict[str, Callable[[Array, Array, np.dtype], tuple[Array, Array]]] = {
     "int8": _encode_int8,
     "fp8": _encode_fp8,
     "int4": _encode_int4,
     "mxfp4": _encode_mxfp4,
 }
+
+
+def _spread(scales: Array, layout: Layout, outputs: int, inputs: int) -> Array:
+    """Each block's scale, in a shape that broadcasts to `[..., outputs, inputs]`."""
+    if layout.block == CHANNEL:
+        return scales
+    for axis, span in enumerate(layout.block_shape(inputs), scales.ndim - 2):
+        scales = jnp.expand_dims(scales, axis + 1)
+        spread = (*scales.shape[: axis + 1], span, *scales.shape[axis + 2 :])
+        scales = lax.collapse(jnp.broadcast_to(scales, spread), axis, axis + 2)
+    return scales[..., :outputs, :inputs]
 
 
 def dequantize(q: Quantized, dtype: DTypeLike = jnp.float32) -> Array:
@@ -226,11 +261,6 @@ def decode(q: Quantized, dtype: np.dtype) -> Array:
         values = jnp.where(values < 8, size, -size)
         scales = jnp.where(scales == _E8M0_NAN, jnp.nan, _power_of_two(scales))
     values = values.astype(jnp.float32) - (8 if q.format == "int4" else 0)
-    if q.block != CHANNEL:
-        for axis, span in enumerate(q.layout.block_shape(q.in_size), q.ndim - 2):
-            scales = jnp.expand_dims(scales, axis + 1)
-            spread = (*scales.shape[: axis + 1], span, *scales.shape[axis + 2 :])
-            scales = lax.collapse(jnp.broadcast_to(scales, spread), axis, axis + 2)
-        scales = scales[..., : values.shape[-2], : q.in_size]
+    scales = _spread(scales, q.layout, values.shape[-2], q.in_size)
     weights = (values * scales.astype(jnp.float32)).astype(dtype)
     return weights if q.transposed else weights.mT

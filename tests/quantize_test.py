@@ -53,6 +53,13 @@ class QuantizeTest(OnCpu):
         self.assertTrue(np.isnan(back[3:6, 129, 139]).all())
         self.assertTrue(np.isfinite(back[3:6, :128]).all())
 
+    @each_kind
+    def test_the_largest_weights_stay_finite(self, format, block):
+        for dtype in (F16, BF16):
+            w = (weights(128, 256).clip(-2, 2) / 2 * float(jnp.finfo(dtype).max)).astype(dtype)
+            back = dequantize(quantize(w, format, block=block, transposed=True), dtype)
+            self.assertLess(error(np.float64(back), np.float64(w)), 0.2)
+
     def test_int4_is_near_the_best_scale(self):
         w = weights(200, 32)
         peak = np.abs(w).max(1, keepdims=True)
@@ -77,12 +84,12 @@ class QuantizeTest(OnCpu):
 
     @each_kind
     def test_needs_little_memory_beyond_its_result(self, format, block):
-        for shape in (16, 1024, 512), (1, 1024, 2048):
+        for shape in (16, 1024, 512), (1, 1024, 2048), (8, 1000, 600):
             w = jax.ShapeDtypeStruct(shape, BF16)
             compiled = jax.jit(lambda w: quantize(w, format, block=block)).lower(w).compile()
             memory = compiled.memory_analysis()
             used = (memory.temp_size_in_bytes + memory.output_size_in_bytes) / (2 * w.size)
-            self.assertLess(used, 1.1 if format == "fp8" else 0.7)
+            self.assertLess(used, 0.7)
 
     def test_under_vmap_and_x64_and_with_no_experts(self):
         w = weights(3, 40, 36)

@@ -185,6 +185,14 @@ class MeshTest(OnCpu):
         for q in ours.up, ours.down:
             np.testing.assert_array_equal(jax_moe.dequantize(q), plain(q))
 
+    def test_quantize_under_jit_warns_of_a_gather(self):
+        mesh, w = mesh_of(AUTO, a=4), WIDE.inputs().experts.up
+        quantize = jax.jit(lambda w: jax_moe.quantize(w, "int8"))
+        expected = quantize(place(mesh, w, P()))
+        with self.assertWarnsRegex(UserWarning, "quantize gathers w"):
+            q = quantize(place(mesh, w, P("a")))
+        np.testing.assert_array_equal(q.values, expected.values)
+
     def test_documentation_runs(self):
         page = (Path(__file__).parents[1] / "docs/quantization.md").read_text()
         inputs, (lhs, rhs) = WIDE.but(biases="").inputs(), product("int8")
