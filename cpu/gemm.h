@@ -106,17 +106,12 @@ struct Gemm {
   Rows<const void> rows;
   Weights weights;
   Epilogue epilogue;
-  // Rounds the rows to bytes, and multiplies integers. Needs CanRoundRows.
+  // Rounds the rows to bytes, and multiplies integers. See
+  // Kernels::rounds_rows.
   bool round_rows = false;
   int after = -1;  // An earlier gemm of the group that writes `rows`, in order.
   int node = 0;    // That holds the weights; the same as that of `after`.
 };
-
-// e4m3 has no exact bytes, and deeper sums could overflow 32 bits.
-inline bool CanRoundRows(const Gemm& gemm) {
-  return gemm.weights.quantized() &&
-         gemm.weights.encodings[0].code != Code::kE4M3 && gemm.k <= 1 << 16;
-}
 
 // The kernels work on panels of this many columns: two AMX tiles, and one cache
 // line of 16-bit weights or results.

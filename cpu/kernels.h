@@ -17,7 +17,8 @@ namespace jax_moe::cpu {
 inline constexpr int kMaxSoftmaxSize = 1 << 18;
 
 struct Kernels {
-  bool rounds_rows;  // Whether `multiply` takes a Gemm with `round_rows`.
+  // Whether `multiply` takes this product with `round_rows`, and gains by it.
+  bool (*rounds_rows)(const Gemm& gemm);
 
   void (*multiply)(const Task& task, TaskQueue& queue, Workspace& workspace);
 

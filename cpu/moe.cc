@@ -167,8 +167,8 @@ class Layer {
       gemms.push_back(Down(groups_[i], column, columns));
       if (column == 0) gemms.back().after = i;
     }
-    if (problem_.quantize_activations && kernels_.rounds_rows) {
-      for (Gemm& gemm : gemms) gemm.round_rows = CanRoundRows(gemm);
+    if (problem_.quantize_activations) {
+      for (Gemm& gemm : gemms) gemm.round_rows = kernels_.rounds_rows(gemm);
     }
     MultiplyGroup(kernels_, gemms);
   }

@@ -13,7 +13,7 @@ from harness import BF16, CPU, DTYPES, F32, assert_rows_close, assert_same_bits,
 from layers import Layer
 from quantized_kernels_test import GROUPS, KINDS, Stack, experts_of, stacks_for
 
-ROUNDING = [kernel for kernel in CPU if kernel.name in ("amx", "amx_model", "avx512_bf16")]
+ROUNDING = [kernel for kernel in CPU if kernel.name != "portable"]
 INTEGERS = {name: kind for name, kind in KINDS.items() if kind.format != "fp8"}
 # With a few rows on some experts, and two strips and more on others.
 LAYER = Layer(tokens=45, experts=9, hidden=270, intermediate=160, matrices="gate_up")
@@ -79,6 +79,8 @@ class ActivationsTest(parameterized.TestCase):
             y = kernel.run(jax_moe.moe, x, experts, ids, weights)
             expected = oracle.moe(x, exact, ids, weights)
             assert_rows_close(y, expected, TOLERANCE)
+        if kind.format == "int8" and kernel.name in ("avx2", "avx512"):
+            return
         with self.assertRaises(AssertionError):  # The rows were indeed rounded.
             assert_rows_close(y, expected, LAYER.but(dtype=dtype).tolerance(kernel))
 

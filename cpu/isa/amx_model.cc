@@ -42,6 +42,7 @@ struct AmxModel : GenericIsa<16> {
   }
 
   // Adds to each lane the products of its unsigned `a` and signed `b` bytes.
+  static constexpr bool kDotsAnyBytes = true;
   static Ints DotBytes(Ints sums, Words a, Words b) {
     for (int i = 0; i < 4; ++i) {
       sums += Ints(a >> 8 * i & 0xff) * SignedByte(b, i);

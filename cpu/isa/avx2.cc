@@ -71,6 +71,34 @@ struct Avx2 : GenericIsa<8> {
     return _mm256_permutevar8x32_ps(values, __m256i(sources));
   }
 
+  // amx_model.cc says what these functions of bytes do.
+  static JAX_MOE_INLINE Ints DotBytes(Ints sums, Words a, Words b) {
+    return sums +
+           Ints(_mm256_madd_epi16(_mm256_maddubs_epi16(__m256i(a), __m256i(b)),
+                                  _mm256_set1_epi16(1)));
+  }
+
+  static JAX_MOE_INLINE Ints Round(Floats values) {
+    return Ints(_mm256_cvtps_epi32(values));
+  }
+
+  static JAX_MOE_INLINE Words PackBytes(const Ints (&values)[4]) {
+    return Words(_mm256_permutevar8x32_epi32(
+        _mm256_packs_epi16(
+            _mm256_packs_epi32(__m256i(values[0]), __m256i(values[1])),
+            _mm256_packs_epi32(__m256i(values[2]), __m256i(values[3]))),
+        _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+  }
+
+  static JAX_MOE_INLINE Words Repeat16(const void* from) {
+    return Words(_mm256_broadcastsi128_si256(
+        _mm_loadu_si128(static_cast<const __m128i*>(from))));
+  }
+
+  static JAX_MOE_INLINE Words LookUpBytes(Words tables, Words indices) {
+    return Words(_mm256_shuffle_epi8(__m256i(tables), __m256i(indices)));
+  }
+
   static JAX_MOE_INLINE void Transpose(Words (&rows)[kLanes]) {
     __m256 pairs[kLanes], quads[kLanes];
     JAX_MOE_UNROLL

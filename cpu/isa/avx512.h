@@ -135,6 +135,34 @@ struct Avx512Vectors : GenericIsa<16> {
     return guess + guess * _mm512_min_ps(1 - x * guess, 1 - Floats{});
   }
 
+  // amx_model.cc says what these functions of bytes do.
+  static JAX_MOE_INLINE Ints DotBytes(Ints sums, Words a, Words b) {
+    return sums +
+           Ints(_mm512_madd_epi16(_mm512_maddubs_epi16(__m512i(a), __m512i(b)),
+                                  _mm512_set1_epi16(1)));
+  }
+
+  static JAX_MOE_INLINE Ints Round(Floats values) {
+    return Ints(_mm512_cvtps_epi32(values));
+  }
+
+  static JAX_MOE_INLINE Words PackBytes(const Ints (&values)[4]) {
+    return Words(_mm512_permutexvar_epi32(
+        _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15),
+        _mm512_packs_epi16(
+            _mm512_packs_epi32(__m512i(values[0]), __m512i(values[1])),
+            _mm512_packs_epi32(__m512i(values[2]), __m512i(values[3])))));
+  }
+
+  static JAX_MOE_INLINE Words Repeat16(const void* from) {
+    return Words(_mm512_broadcast_i32x4(
+        _mm_loadu_si128(static_cast<const __m128i*>(from))));
+  }
+
+  static JAX_MOE_INLINE Words LookUpBytes(Words tables, Words indices) {
+    return Words(_mm512_shuffle_epi8(__m512i(tables), __m512i(indices)));
+  }
+
  private:
   static constexpr int kToNearest =
       _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
@@ -175,33 +203,12 @@ struct Avx512Bf16Vectors : Avx512Vectors {
     return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
   }
 
-  // The rest is described in amx_model.cc. Every CPU with BF16 has VNNI.
-
-  // GCC 12 copies the sums of the intrinsic to another register and back.
+  // Every CPU with BF16 has VNNI. In assembly, because GCC 12 copies the sums
+  // of the intrinsic to another register and back.
+  static constexpr bool kDotsAnyBytes = true;
   static JAX_MOE_INLINE Ints DotBytes(Ints sums, Words a, Words b) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
     return sums;
-  }
-
-  static JAX_MOE_INLINE Ints Round(Floats values) {
-    return Ints(_mm512_cvtps_epi32(values));
-  }
-
-  static JAX_MOE_INLINE Words PackBytes(const Ints (&values)[4]) {
-    return Words(_mm512_permutexvar_epi32(
-        _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15),
-        _mm512_packs_epi16(
-            _mm512_packs_epi32(__m512i(values[0]), __m512i(values[1])),
-            _mm512_packs_epi32(__m512i(values[2]), __m512i(values[3])))));
-  }
-
-  static JAX_MOE_INLINE Words Repeat16(const void* from) {
-    return Words(_mm512_broadcast_i32x4(
-        _mm_loadu_si128(static_cast<const __m128i*>(from))));
-  }
-
-  static JAX_MOE_INLINE Words LookUpBytes(Words tables, Words indices) {
-    return Words(_mm512_shuffle_epi8(__m512i(tables), __m512i(indices)));
   }
 
   static JAX_MOE_INLINE Words ScaleToBytes(Shorts factors, Shorts low,

@@ -34,6 +34,7 @@ template <typename Multiplier>
 class Blocking {
  public:
   using Format = typename Multiplier::Format;
+  using Isa = typename Format::Isa;
   using Element = typename Format::Element;
   static constexpr int kStep = kStepDepth<Format>;
 
@@ -126,18 +127,19 @@ class Blocking {
       length *= rows;
       rows = 1;
     }
-    const Element* first = WeightsAt(block.matrix, block.k, block.column);
-    prefetcher.Add(rows, length * sizeof(Element),
-                   [=](int row) { return first + row * stride; });
+    ListRuns<Isa>(prefetcher, WeightsAt(block.matrix, block.k, block.column),
+                  rows, stride * sizeof(Element), length * sizeof(Element));
   }
 
   // Lists rows [first, last) of the chunk that starts at `k`.
   void ListRows(int k, int first, int last, Prefetcher& prefetcher) const {
-    prefetcher.Add(last - first, ChunkDepth(k) * SizeOf(task_.gemm->rows.dtype),
-                   [&](int row) {
-                     return task_.gemm->rows.At(task_.first_row + first + row,
-                                                task_.first_k + k);
-                   });
+    const Rows<const void>& rows = task_.gemm->rows;
+    const int64_t row = task_.first_row + first, size = SizeOf(rows.dtype);
+    const int64_t start =
+        (rows.index ? 0 : row * rows.stride) + task_.first_k + k;
+    ListRuns<Isa>(prefetcher, Advance(rows.data, rows.dtype, start),
+                  last - first, rows.stride * size, ChunkDepth(k) * size,
+                  rows.index ? rows.index + row : nullptr);
   }
 
   // Each block of a chunk lists its share of the next chunk's rows.
@@ -182,12 +184,10 @@ class Blocking {
       const int64_t first = encoding.ScaleRow(column);
       const int64_t end =
           encoding.ScaleRow(column + block.columns - 1) + encoding.row_stride;
-      prefetcher.Add(
-          1, Min((end - first) * SizeOf(encoding.scale_type), kSmallBlockBytes),
-          [&](int) { return encoding.ScaleAt(first); });
+      ListRuns<Isa>(
+          prefetcher, encoding.ScaleAt(first), 1, 0,
+          Min((end - first) * SizeOf(encoding.scale_type), kSmallBlockBytes));
     }
-    const auto* first = reinterpret_cast<const char*>(
-        WeightsAt(block.matrix, block.k, block.column));
     const int64_t stride = weights_.stride;
     const int bytes = BytesOf(encoding.code, block.depth);
     // Whole columns follow one another, and are fetched about a page at a time.
@@ -197,8 +197,9 @@ class Blocking {
            bytes * joined < kJoinedBytes) {
       joined *= 2;
     }
-    prefetcher.Add(CeilDiv(block.columns, joined), bytes * joined,
-                   [=](int row) { return first + row * joined * stride; });
+    ListRuns<Isa>(prefetcher, WeightsAt(block.matrix, block.k, block.column),
+                  CeilDiv(block.columns, joined), joined * stride,
+                  bytes * joined);
   }
 
   Block BlockAt(int matrix, int column, int k) const {

@@ -179,7 +179,7 @@ class E4M3ToPairs : public ColumnDecoder<Pairs<Isa>, 8> {
   Words low_[2], high_[2];
 };
 
-// The scales of 4-bit weights, for each column and each block of a range of k.
+// A scale for each 32 weights of each column, in a range of k.
 template <typename Isa, typename Scale>
 class NibbleScales {
  protected:
@@ -187,29 +187,34 @@ class NibbleScales {
   template <typename T, typename Convert>
   JAX_MOE_INLINE void Fill(const Encoding& encoding, const Block& place,
                            Convert convert) {
-    shift_ = encoding.in_shift;
-    const int blocks = ((place.depth - 1) >> shift_) + 1;
-    stride_ = RoundUp(blocks, Isa::kLanes);
-    const T* from = static_cast<const T*>(encoding.scales) +
-                    encoding.ScaleRow(place.column) + (place.k >> shift_);
+    const int shift = encoding.in_shift - 5, columns = place.columns;
+    const int blocks = ((place.depth - 1) >> encoding.in_shift) + 1;
+    const T* const first = static_cast<const T*>(encoding.scales) +
+                           encoding.ScaleRow(place.column) +
+                           (place.k >> encoding.in_shift);
     const int64_t stride = encoding.row_stride;
-    ForEachStep<Isa::kLanes>(
-        blocks, [&](int at, auto left) JAX_MOE_INLINE_LAMBDA {
-          for (int i = 0; i < place.columns; ++i) {
-            StoreBits<Isa>(
-                scales_ + i * stride_ + at,
-                convert(i, LoadScales<Isa>(from + i * stride + at, left)));
-          }
-        });
+    typename Isa::Words sources;
+    for (int lane = 0; lane < Isa::kLanes; ++lane)
+      sources[lane] = lane >> shift;
+    for (int at = 0; 32 * at < place.depth; at += Isa::kLanes) {
+      const T* from = first + (at >> shift);
+      const int left = blocks - (at >> shift);
+      for (int i = 0; i < columns; ++i, from += stride) {
+        *reinterpret_cast<Scales*>(&scales_[i][at]) =
+            convert(i, Isa::Permute(LoadScales<Isa>(from, left), sources));
+      }
+    }
   }
 
-  JAX_MOE_INLINE const Scale* At(int column, int k) const {
-    return scales_ + column * stride_ + (k >> shift_);
+  JAX_MOE_INLINE const Scale* At(int64_t column, int k) const {
+    return scales_[column] + (k >> 5);
   }
 
-  // Not ints, which the compiler would read again after each store of words.
-  int64_t shift_, stride_;
-  alignas(64) Scale scales_[kPanelColumns * kMaxBlockDepth / 32 + Isa::kLanes];
+ private:
+  using Scales = typename Vector<Scale, Isa::kLanes>::Type;
+
+  // The padding spreads the columns over the cache's sets.
+  alignas(64) Scale scales_[kPanelColumns][kMaxBlockDepth / 32 + Isa::kLanes];
 };
 
 // Looks up each weight in a table of its block's 16 values.
@@ -236,13 +241,13 @@ class NibblesToPairs : public ColumnDecoder<Pairs<Isa>, 4>,
     if (!kWhole) line = reinterpret_cast<const uint8_t*>(&padded);
     const Floats values = NibbleCodes<Isa, kCode>::Values();
     const Shorts shifts = ShortsOf<Isa>([](int i) { return i / 8 * 4; });
+    const float* const scales = this->At(column, k);
     Shorts tables = {};
     JAX_MOE_UNROLL
     for (int step = 0; step < 4; ++step) {
       if (step % 2 == 0) {
         tables = Shorts(
-            Isa::PairToBF16(values * *this->At(column, k + 32 * step),
-                            values * *this->At(column, k + 32 * step + 32)));
+            Isa::PairToBF16(values * scales[step], values * scales[step + 1]));
       }
       const Shorts codes = Shorts(Isa::Repeat16(line + 16 * step)) >> shifts;
       Shorts weights = Isa::LookUp(tables, step % 2 ? codes | 16 : codes & 15);
@@ -289,15 +294,14 @@ class NibblesToBytes : public ColumnDecoder<Quads<Isa>, 4>,
         return Isa::Round(scales * inverses[i]);
       });
     });
-    const Shorts k = ShortsOf<Isa>([](int i) { return i / 8 * 32; });
-    low_halves_ = (k >> Min<int>(this->shift_, 7)) * 2;
   }
 
   template <typename Left>
   JAX_MOE_INLINE void Decode(const uint8_t* line, int column, int k, Left left,
                              Words (&steps)[2]) const {
     const Shorts ratios =
-        Isa::LookUp(Shorts(Isa::Repeat16(this->At(column, k))), low_halves_);
+        Isa::LookUp(Shorts(Isa::Repeat16(this->At(column, k))),
+                    ShortsOf<Isa>([](int i) { return i / 8 * 2; }));
     const Words table =
         Isa::ScaleToBytes(ratios, ScaledValues<0>(), ScaledValues<8>());
     const Words codes = Isa::InRegister(this->LoadLine(line, left));
@@ -347,8 +351,6 @@ class NibblesToBytes : public ColumnDecoder<Quads<Isa>, 4>,
     }
     return Floats(peaks[0] >> 1);
   }
-
-  Shorts low_halves_;  // Of the ratio of each 16 bytes of a line.
 };
 
 }  // namespace jax_moe::cpu

@@ -127,7 +127,8 @@ class ColumnMultiplier {
   }
 
   template <typename T>
-  void PackBytes(int first, int k, int depth, uint32_t* packed) {
+  __attribute__((noinline)) void PackBytes(int first, int k, int depth,
+                                           uint32_t* packed) {
     constexpr int kStepSize = kStripRows * kStepWords;
     const int rows = Min(kStripRows, task_.rows - first);
     for (int row = 0; row < rows; ++row) {
@@ -161,36 +162,39 @@ class ColumnMultiplier {
   }
 
   // As [step][column][kStepWords].
-  void DecodeLines(const Block& panel, uint32_t* to,
-                   Prefetcher& shared_prefetcher) {
+  __attribute__((noinline)) void DecodeLines(const Block& panel, uint32_t* to,
+                                             Prefetcher& prefetcher) {
     constexpr int kStepSize = kPanelColumns * kStepWords;
-    constexpr int kTickColumns = kPanelColumns / 4 / Decoder::kSteps;
-    Prefetcher prefetcher = shared_prefetcher;  // Stays in registers.
+    constexpr int kTickColumns = kPanelColumns / 4;
     const int first_k = panel.k - opened_k_, columns = panel.columns;
     const uint8_t* from = columns_.data;
     const int64_t stride = columns_.column_stride;
     ForEachStep<Decoder::kSpan>(
         panel.depth, [&](int k, auto left) JAX_MOE_INLINE_LAMBDA {
-          for (int column = 0; column < columns; ++column) {
-            if (!kInPlace && column % kTickColumns == 0) prefetcher.Tick();
-            Words steps[Decoder::kSteps];
-            decoder_.Decode(from + column * stride, column, first_k + k, left,
-                            steps);
-            JAX_MOE_UNROLL
-            for (int step = 0; step < Decoder::kSteps; ++step) {
-              *reinterpret_cast<Words*>(to + step * kStepSize +
-                                        column * kStepWords) =
-                  steps[step] ^ kOffsets;
+          for (int column = 0; column < columns;) {
+            if (!kInPlace) prefetcher.Tick(Decoder::kSteps);
+            const int end = Min(column + kTickColumns, columns);
+#pragma GCC unroll 1
+            for (; column < end; ++column) {
+              Words steps[Decoder::kSteps];
+              decoder_.Decode(from + column * stride, column, first_k + k, left,
+                              steps);
+              JAX_MOE_UNROLL
+              for (int step = 0; step < Decoder::kSteps; ++step) {
+                *reinterpret_cast<Words*>(to + step * kStepSize +
+                                          column * kStepWords) =
+                    steps[step] ^ kOffsets;
+              }
             }
           }
           from += kLineBytes;
           to += Decoder::kSteps * kStepSize;
         });
-    shared_prefetcher = prefetcher;
   }
 
   // Leaves the sums as floats, and the right way round.
-  void FinishSquare(float* square, int row, int column) const {
+  __attribute__((noinline)) void FinishSquare(float* square, int row,
+                                              int column) const {
     Floats row_factors = {};
     Words excess = {};
     if constexpr (kBytes) {

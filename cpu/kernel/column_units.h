@@ -34,10 +34,12 @@ class TileUnit {
  public:
   static constexpr int kWeightOffset = 0;
   static constexpr int kPrefetchStreams = 16;
+  static constexpr int kMaxByteStreamRows = 4;  // Fewer go faster in streams.
 
   template <int kStrips>
-  void Run(const PanelProduct& product, Columns columns, int steps,
-           Prefetcher& shared_prefetcher) {
+  __attribute__((noinline)) void Run(const PanelProduct& product,
+                                     Columns columns, int steps,
+                                     Prefetcher& shared_prefetcher) {
     // Copies stay in registers across the tile instructions' memory barriers.
     const uint32_t* packed = product.packed;
     const int64_t strip_words = product.strip_words;
@@ -108,11 +110,13 @@ class ByteVectorUnit {
  public:
   static constexpr int kWeightOffset = 128;
   static constexpr int kPrefetchStreams = 2;
+  static constexpr int kMaxByteStreamRows = 8;
 
   // The panel is a decoded one.
   template <int kStrips>
-  void Run(const PanelProduct& product, Columns columns, int steps,
-           Prefetcher& prefetcher) {
+  __attribute__((noinline)) void Run(const PanelProduct& product,
+                                     Columns columns, int steps,
+                                     Prefetcher& prefetcher) {
     constexpr int kColumns = 8;  // A quarter of the panel, for each tick.
     for (int first = 0; first < kPanelColumns; first += kColumns) {
       const auto place = [&](int strip, int i) JAX_MOE_INLINE_LAMBDA {

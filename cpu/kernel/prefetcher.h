@@ -69,8 +69,8 @@ class Prefetcher {
     rate_ = CeilDiv(static_cast<int>(end_ - next_) << kFractionBits, ticks);
   }
 
-  JAX_MOE_INLINE void Tick() {
-    for (due_ += rate_; due_ >> kFractionBits && next_ != end_;
+  JAX_MOE_INLINE void Tick(int ticks = 1) {
+    for (due_ += ticks * rate_; due_ >> kFractionBits && next_ != end_;
          due_ -= 1 << kFractionBits) {
       JAX_MOE_UNROLL
       for (int at = 0; at < kRunBytes; at += kLineBytes)
@@ -90,6 +90,19 @@ class Prefetcher {
   unsigned rate_ = 0;
   unsigned due_ = 0;
 };
+
+// Lists `bytes` of each of `rows` rows, or of those that `index` names. It is a
+// template only to give each instruction set its own copy.
+template <typename Isa>
+__attribute__((noinline)) void ListRuns(Prefetcher& prefetcher,
+                                        const void* first, int rows,
+                                        int64_t stride, int bytes,
+                                        const int32_t* index = nullptr) {
+  prefetcher.Add(rows, bytes, [=](int row) JAX_MOE_INLINE_LAMBDA {
+    return static_cast<const char*>(first) +
+           (index ? index[row] : row) * stride;
+  });
+}
 
 }  // namespace jax_moe::cpu
 

@@ -323,7 +323,8 @@ template <typename Isa>
 void StreamQuantized(const Task& task, Workspace& workspace) {
   const Gemm& gemm = *task.gemm;
   WithCodes<Isa>(gemm.weights.encodings[0].code, [&]<typename Codes>(Codes) {
-    if constexpr (MultipliesBytes<Isa> && requires { Codes::kByteOffset; }) {
+    if constexpr (MultipliesBytes<Isa> && requires { Codes::kByteOffset; } &&
+                  (Isa::kDotsAnyBytes || Codes::kPerWord == 8)) {
       if (gemm.round_rows) {
         return QuantizedStream<Isa, Codes, 4>(task, workspace).Run();
       }

@@ -41,8 +41,7 @@ void MultiplyColumns(const Task& task, TaskQueue& queue, Workspace& workspace) {
 template <typename Isa, template <typename> typename Unit>
 void MultiplyBytes(const Task& task, TaskQueue& queue, Workspace& workspace) {
   const Code code = task.gemm->weights.encodings[0].code;
-  constexpr int kMaxByteStreamRows = 4;
-  if (task.gemm->m <= kMaxByteStreamRows) {
+  if (task.gemm->m <= Unit<Quads<Isa>>::kMaxByteStreamRows) {
     return StreamQuantized<Isa>(task, workspace);
   }
   (code == Code::kInt8 ? MultiplyColumns<CopiedColumns<Quads<Isa>>, Unit>
@@ -86,21 +85,34 @@ void MultiplyFloats(const Task& task, TaskQueue& queue, Workspace& workspace) {
   });
 }
 
+// e4m3 has no exact bytes, and deeper sums could overflow 32 bits. Without a
+// full dot product of bytes, the only gain is in decoding 4-bit streams.
+template <typename Isa>
+bool RoundsRows(const Gemm& gemm) {
+  const Code code = gemm.weights.encodings[0].code;
+  return MultipliesBytes<Isa> && gemm.weights.quantized() &&
+         code != Code::kE4M3 && gemm.k <= 1 << 16 &&
+         (Isa::kDotsAnyBytes ||
+          (BitsOf(code) == 4 && gemm.m <= kMaxQuantizedStreamRows));
+}
+
 template <typename Isa>
 void Multiply(const Task& task, TaskQueue& queue, Workspace& workspace) {
   if (!task.gemm->round_rows) {
     MultiplyFloats<Isa>(task, queue, workspace);
   } else if constexpr (requires { typename Isa::Tiles; }) {
     MultiplyBytes<Isa, TileUnit>(task, queue, workspace);
-  } else if constexpr (MultipliesBytes<Isa>) {
+  } else if constexpr (Isa::kDotsAnyBytes) {
     MultiplyBytes<Isa, ByteVectorUnit>(task, queue, workspace);
+  } else {
+    StreamQuantized<Isa>(task, workspace);
   }
   if (task.gemm->epilogue.bypass_cache) Isa::Fence();
 }
 
 template <typename Isa>
 inline constexpr Kernels kKernelsFor = {
-    .rounds_rows = MultipliesBytes<Isa>,
+    .rounds_rows = RoundsRows<Isa>,
     .multiply = Multiply<Isa>,
     .finish_parts = FinishParts<Isa>,
     .add_rows = RowFunctions<Isa>::AddRows,

@@ -108,8 +108,10 @@ class TileMultiplier {
   }
 
   template <bool kTall, bool kWide>
-  void Run(const PanelProduct& product, const PanelSource<Format>& shared_next,
-           int overlapped, Prefetcher& shared_prefetcher) {
+  __attribute__((noinline)) void Run(const PanelProduct& product,
+                                     const PanelSource<Format>& shared_next,
+                                     int overlapped,
+                                     Prefetcher& shared_prefetcher) {
     // Copies stay in registers across the tile instructions' memory barriers.
     auto [packed, strip_words, row, rows, panel, columns, words, sums, add,
           resume, suspend, ends_k] = product;

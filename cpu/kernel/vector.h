@@ -87,6 +87,9 @@ struct GenericIsa {
   // With its operands that fills 16 registers.
   static constexpr int kRegisterRows = 6;
 
+  // Otherwise DotBytes, if there is one, needs unsigned bytes below 128.
+  static constexpr bool kDotsAnyBytes = false;
+
   // Reads or writes the first `bytes` of a vector; the rest is read as zero.
   template <typename V>
   static JAX_MOE_INLINE V LoadPart(const void* from, int bytes) {
