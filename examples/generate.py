@@ -34,15 +34,22 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL, help="a Hugging Face name, or a folder")
     parser.add_argument("--max-tokens", type=int, default=200)
     parser.add_argument("--quantize", choices=granite.FORMATS, help="the experts' format")
+    parser.add_argument(
+        "--gpu-experts", type=int, help="of each layer's experts; the others stay in host memory"
+    )
     args = parser.parse_args()
     if args.max_tokens < 1:
         parser.error(f"--max-tokens must be at least 1; got {args.max_tokens}")
 
     folder = find(args.model)
+    experts = granite.Config.read(folder / "config.json").num_local_experts
+    if not 0 <= (args.gpu_experts or 0) <= experts:
+        parser.error(f"--gpu-experts must be from 0 to {experts}; got {args.gpu_experts}")
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     prompt = tokenizer.encode(CHAT.format(args.prompt)).ids
     print(f"Loading and compiling for {jax.devices()[0].device_kind}...", file=sys.stderr)
-    generate = granite.Generator(granite.load(folder, args.quantize), len(prompt), args.max_tokens)
+    model = granite.load(folder, args.quantize, args.gpu_experts)
+    generate = granite.Generator(model, len(prompt), args.max_tokens)
 
     stream, start, times = DecodeStream(skip_special_tokens=True), time.perf_counter(), []
     for token in generate(prompt):

@@ -179,8 +179,11 @@ class Granite(nnx.Module):
         return self.embedding(self.norm(x[-1:]))[0] / self.config.logits_scaling, updated
 
 
-def load(folder: Path, quantize: str | None = None) -> Granite:
-    """Reads a Hugging Face folder's config.json and model.safetensors. Experts take `quantize`."""
+def load(folder: Path, quantize: str | None = None, gpu_experts: int | None = None) -> Granite:
+    """Reads a Hugging Face folder's config.json and model.safetensors.
+
+    Experts take `quantize`. With `gpu_experts`, only that many of each layer's stay on the GPU.
+    """
     config = Config.read(folder / "config.json")
     model = nnx.eval_shape(lambda: Granite(config, nnx.Rngs(0)))
     with safe_open(folder / "model.safetensors", "np") as checkpoint:
@@ -206,6 +209,8 @@ def load(folder: Path, quantize: str | None = None) -> Granite:
             if quantize:
                 block.moe.quantize(quantize)
                 jax.block_until_ready(block.moe)  # Frees this layer's bfloat16 before the next.
+            if gpu_experts is not None:
+                block.moe.offload(on_gpu=range(gpu_experts))
     return model
 
 

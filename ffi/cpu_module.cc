@@ -3,11 +3,13 @@
 
 #include "cpu/backend.h"
 #include "cpu/dispatch.h"
+#include "cpu/offload.h"
 #include "cpu/placement.h"
 #include "cpu/stats.h"
 #include "cpu/thread_count.h"
 #include "cpu/thread_pool.h"
 #include "cpu/topology.h"
+#include "cpu/worker.h"
 #include "ffi/module.h"
 #include "nanobind/nanobind.h"
 #include "nanobind/stl/optional.h"
@@ -47,6 +49,16 @@ nb::dict Stats() {
   return stats;
 }
 
+size_t OffloadScratchBytes(int64_t tokens, int top_k, int experts, int output,
+                           int chunks, int chunk_size, int64_t expert_bytes) {
+  MoeShape shape = {};
+  shape.tokens = tokens;
+  shape.top_k = top_k;
+  shape.experts = experts;
+  shape.output = output;
+  return OffloadScratch::Bytes(shape, {chunks, chunk_size}, expert_bytes);
+}
+
 void RunEmptyStages(int stages) {
   for (int stage = 0; stage < stages; ++stage) {
     cpu::ParallelFor(cpu::Stage::kRows, cpu::ThreadCount(),
@@ -58,6 +70,16 @@ void RunEmptyStages(int stages) {
 
 NB_MODULE(_cpu, module) {
   Module<cpu::Backend>::Define(module);
+  Module<cpu::Backend>::DefineOffload<cpu::Offload>(module);
+  module.attr("open_mailbox") =
+      nb::capsule(reinterpret_cast<void*>(OpenMailbox{cpu::NewMailbox}));
+  module.def("offload_scratch_bytes", OffloadScratchBytes, nb::arg("tokens"),
+             nb::arg("top_k"), nb::arg("experts"), nb::arg("output"),
+             nb::arg("chunks"), nb::arg("chunk_size"), nb::arg("expert_bytes"));
+  module.def(
+      "_inject_fault",
+      [](int32_t fault) { cpu::InjectFault(static_cast<cpu::Fault>(fault)); },
+      "For tests: the offload worker works (0), fails (1) or is silent (2).");
   module.def("kernels", cpu::KernelNames,
              "The kernels that can run on this machine, best first.");
   module.def(

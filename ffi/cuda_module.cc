@@ -3,6 +3,8 @@
 
 #include "cuda/backend.h"
 #include "cuda/device.h"
+#include "cuda/lines.h"
+#include "cuda/offload.h"
 #include "ffi/module.h"
 #include "nanobind/nanobind.h"
 #include "nanobind/stl/optional.h"
@@ -33,10 +35,20 @@ nanobind::dict Info() {
   return info;
 }
 
+// Cards before Hopper have PCIe 4, and later ones PCIe 5.
+double LinkBytes() {
+  return HasDevice() && CurrentDevice().capability < 90 ? 24e9 : 48e9;
+}
+
 }  // namespace
 
 NB_MODULE(_cuda, module) {
   ffi::Module<Backend, cudaStream_t>::Define(module);
+  ffi::Module<Backend, cudaStream_t>::DefineOffload<Offload>(module);
+  module.def("connect_worker", [](const nanobind::capsule& open_mailbox) {
+    ConnectWorker(reinterpret_cast<OpenMailbox>(open_mailbox.data()));
+  });
+  module.def("link_bytes", &LinkBytes);
   module.def("kernels", &Kernels);
   module.def("info", &Info);
   module.def("select", &SelectKernel, nanobind::arg("name").none());

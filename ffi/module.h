@@ -11,6 +11,7 @@
 
 #include "common/problem.h"
 #include "ffi/call.h"
+#include "ffi/offload.h"
 #include "ffi/problems.h"
 #include "nanobind/nanobind.h"
 #include "xla/ffi/api/ffi.h"
@@ -56,6 +57,13 @@ class Module {
       module.def("reduce_rows_scratch_bytes", &Backend::ReduceRowsScratchBytes,
                  "rows"_a, "length"_a);
     }
+  }
+
+  // `kOffload` is the backend's function for offloaded layers.
+  template <auto kOffload>
+  static void DefineOffload(nanobind::module_& module) {
+    nanobind::dict handlers = module.attr("handlers");
+    Register<RunOffload<Backend, kOffload, Stream...>>(handlers);
   }
 
  private:

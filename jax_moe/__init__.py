@@ -14,6 +14,7 @@ from jax_moe._experts import Activation, Experts
 from jax_moe._grouped_gemm import grouped_gemm
 from jax_moe._lora import lora
 from jax_moe._moe import moe
+from jax_moe._offload import Offloaded, hot_experts, offload
 from jax_moe._quantize import dequantize, quantize
 from jax_moe._quantized import Quantized, specs_for
 from jax_moe._ragged_dot import ragged_dot
@@ -29,14 +30,17 @@ __all__ = [
     "Activation",
     "CpuStats",
     "Experts",
+    "Offloaded",
     "Quantized",
     "Routing",
     "cpu_stats",
     "dequantize",
     "grouped_gemm",
+    "hot_experts",
     "lora",
     "moe",
     "moe_all_to_all",
+    "offload",
     "place_on_nodes",
     "quantize",
     "ragged_dot",

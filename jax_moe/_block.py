@@ -17,6 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_moe import _arguments as arguments
 from jax_moe._experts import Activation, Experts
 from jax_moe._moe import moe
+from jax_moe._offload import Offloaded
 from jax_moe._quantize import quantize_named
 from jax_moe._quantized import Block, Layout, Quantized, block_of
 from jax_moe._routing import Routing, route
@@ -253,6 +254,13 @@ def experts_of(options: BlockOptions, arrays: Params, dtype: DTypeLike | None) -
     return Experts(**arrays, activation=options.activation, transposed=options.transposed)
 
 
+def offloaded_of(options: BlockOptions, params: Params) -> Offloaded:
+    """The experts of a block that has an "offloaded" part, which no call may convert."""
+    part = params["offloaded"]
+    hot = experts_of(options, part["hot"], None) if "hot" in part else None
+    return Offloaded(experts_of(options, params["experts"], None), hot, part.get("hot_index"))
+
+
 def apply(
     options: BlockOptions,
     params: Params,
@@ -284,7 +292,8 @@ def apply(
     ids, weights = _route(options, dense("router", x), bias)
     ids, x_cast = masked(ids), x.astype(dtype)
     rows = dense("to_latent", x_cast).astype(dtype) if options.latent_size else x_cast
-    y = moe(rows, experts, ids, weights, layer=layer, weight_on_input=options.weight_on_input)
+    held = offloaded_of(options, params) if "offloaded" in params else experts
+    y = moe(rows, held, ids, weights, layer=layer, weight_on_input=options.weight_on_input)
     if options.latent_size:
         y = dense("from_latent", y).astype(dtype)
     if options.shared_size:

@@ -6,6 +6,7 @@ import json
 import jax
 
 from jax_moe._experts import Activation, Experts
+from jax_moe._offload import Offloaded
 from jax_moe._quantized import Layout, Quantized
 from jax_moe._routing import Routing
 
@@ -33,4 +34,10 @@ jax.export.register_pytree_node_serialization(
     serialized_name="jax_moe.Quantized",
     serialize_auxdata=lambda layout: layout.name.encode(),
     deserialize_auxdata=lambda name: Layout.parse(bytes(name).decode()),
+)
+jax.export.register_pytree_node_serialization(
+    Offloaded,
+    serialized_name="jax_moe.Offloaded",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: (),
 )

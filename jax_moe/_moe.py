@@ -22,6 +22,8 @@ from jax_moe._experts import (
     intermediate_size,
 )
 from jax_moe._moe_shards import LAYER_SPLIT
+from jax_moe._offload import Offloaded, all_of
+from jax_moe._offload_call import offloaded_operation, with_hot
 from jax_moe._operands import Held, Tokens, weights_of
 from jax_moe._primitive import Operation, Results, map_in_turn
 from jax_moe._quantized import for_kernel, without_stamps
@@ -29,7 +31,7 @@ from jax_moe._quantized import for_kernel, without_stamps
 
 def moe(
     x: ArrayLike,
-    experts: Experts,
+    experts: Experts | Offloaded,
     ids: ArrayLike,
     weights: ArrayLike,
     *,
@@ -41,7 +43,8 @@ def moe(
 
     Args:
       x: `[..., H]`, in the dtype of the experts' matrices that are not quantized.
-      experts: The experts with ids `expert_offset` to `expert_offset + E - 1`.
+      experts: The experts with ids `expert_offset` to `expert_offset + E - 1`. They may be what
+        `offload` returns.
       ids: `[..., k]` integers. One that is negative or not held costs no work and adds zero.
       weights: `[..., k]`.
       expert_offset: An integer, which may be traced.
@@ -62,7 +65,7 @@ def moe(
     )
     # Last, so that the shapes it reads have been checked.
     if index is not None and not isinstance(index, jax.core.Tracer):
-        layers = experts.down.shape[0]
+        layers = all_of(experts).down.shape[0]
         if not 0 <= int(index) < layers:
             raise ValueError(f"layer must be from 0 to {layers - 1}; got {layer}")
     return y
@@ -71,13 +74,14 @@ def moe(
 @functools.partial(jax.jit, static_argnums=6, inline=True)
 def _moe(
     x: Array,
-    experts: Experts,
+    given: Experts | Offloaded,
     ids: Array,
     weights: Array,
     offset: Array | None,
     layer: Array | None,
     weight_on_input: bool,
 ) -> Array:
+    experts = all_of(given)
     arguments.check_kernel_dtype("x", x)
     arguments.check_axes("x", x, "...", "H")
     check_experts(experts, x, stacked=layer is not None)
@@ -92,11 +96,14 @@ def _moe(
     if layer is None:
         experts = jax.tree.map(lambda array: array[None], experts)
     tokens = Tokens(x, ids, weights.astype(jnp.float32))
-    return apply_experts(_MOE, tokens, Held(experts, offset, layer), weight_on_input)
+    held = Held(experts, offset, layer)
+    if isinstance(given, Offloaded):
+        return apply_experts(_OFFLOADED, tokens, with_hot(held, given, x), weight_on_input)
+    return apply_experts(_MOE, tokens, held, weight_on_input)
 
 
 def apply_experts(
-    operation: Operation, tokens: Tokens, held: Held, weight_on_input: bool = False
+    operation: Operation, tokens: Tokens, held: Any, weight_on_input: bool = False
 ) -> Array:
     """The layer on checked arguments, with tokens of any rank and an output of any width."""
     full_precision = arguments.wants_full_precision()
@@ -116,8 +123,9 @@ def _call_kernel(
     results: Sequence[jax.ShapeDtypeStruct],
     tokens: Tokens,
     held: Held,
+    call: Callable[..., Any] = _native.call,
     **options: bool,
-) -> Results:
+) -> Any:
     experts, activation = held.experts, activation_of(held.experts)
     scratch = _native.scratch_for_rows(
         module.moe_scratch_bytes,
@@ -135,7 +143,7 @@ def _call_kernel(
         down=experts.down, gate=experts.gate, up=experts.up, gate_up=experts.gate_up
     )
     biases = (experts.gate_bias, experts.up_bias, experts.down_bias)
-    return _native.call(
+    return call(
         "moe",
         results,
         [tokens.x, tokens.ids, weights_of(tokens, held), down],
@@ -175,3 +183,4 @@ def layer_operation(name: str) -> Operation:
 
 
 _MOE = layer_operation("moe")
+_OFFLOADED = offloaded_operation(_results, _call_kernel)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx, traverse_util
 from jax import Array
@@ -12,8 +13,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_moe import _block
 from jax_moe._experts import Experts
+from jax_moe._offload import Offloaded, offload
 from jax_moe._quantize import dequantize
-from jax_moe._quantized import Block, block_of, map_quantized
+from jax_moe._quantized import Block, Quantized, block_of, map_quantized
 
 __all__ = ["ExpertParams", "MoE", "Params"]
 
@@ -113,6 +115,8 @@ class MoE(nnx.Module):
         """
         if self.options.quantize:
             raise ValueError(f"the block is already quantized, as {self.options.quantize}")
+        if hasattr(self, "offloaded"):
+            raise ValueError("the block is offloaded; quantize it before that")
         block_of(format, block)
         options = dataclasses.replace(
             self.options, quantize=format, quantize_block=block, quantize_shared=shared
@@ -138,6 +142,32 @@ class MoE(nnx.Module):
         if options.shared_size:
             self.shared_expert.options = options
 
+    def offload(self, *, on_gpu: Any = (), device: Any = None) -> None:
+        """Applies `jax_moe.offload` to the routed experts, in place, as often as needed.
+
+        The parameters keep their paths. The GPU's copies are `nnx.Cache` variables. Call the block
+        under `jax.jit`: by default `nnx.jit` copies every parameter on each call.
+        """
+        experts = self.experts()
+        dtype = self.options.dtype
+        if not self.options.quantize and dtype is not None and dtype != experts.down.dtype:
+            raise ValueError(
+                f"offloaded experts cannot be converted on each call: param_dtype must be"
+                f" {jnp.dtype(dtype)}, as dtype is; got {experts.down.dtype}"
+            )
+        given = Offloaded(experts) if hasattr(self, "offloaded") else experts
+        result = offload(given, on_gpu=on_gpu, device=device)
+        for path, array in traverse_util.flatten_dict(_by_name(result.host)).items():
+            functools.reduce(getattr, path, self.experts).set_value(array)
+        copies = {"hot": _by_name(result.hot), "hot_index": result.hot_index} if result.hot else {}
+        self.offloaded = Params(jax.tree.map(nnx.Cache, copies))
+
+
+def _by_name(experts: Experts) -> dict[str, Any]:
+    """The inverse of `_block.experts_of`."""
+    arrays = {name: value for name, value in vars(experts).items() if hasattr(value, "shape")}
+    return map_quantized(Quantized.to_dict, arrays)
+
 
 def _as_params(value: Any) -> Any:
     if isinstance(value, dict):
@@ -149,7 +179,7 @@ def _arrays(module: nnx.Module) -> dict[str, Any]:
     return {
         name: _arrays(value) if isinstance(value, Params) else value[...]
         for name, value in vars(module).items()
-        if isinstance(value, Params | nnx.Param)
+        if isinstance(value, Params | nnx.Param | nnx.Cache)
     }
 
 

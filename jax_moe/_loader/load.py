@@ -21,6 +21,7 @@ from jax_moe._loader.families import FAMILIES, Family
 from jax_moe._loader.files import Checkpoint
 from jax_moe._loader.plan import Groups, Path, Piece, find_blocks, plan, quantized_parts
 from jax_moe._loader.schemes import Scheme, scheme_of
+from jax_moe._offload import checked_indices, default_device, pin
 from jax_moe._quantized import FORMATS, Block, block_of
 from jax_moe.nnx import MoE
 
@@ -38,6 +39,7 @@ def load_moe(
     revision: str | None = None,
     param_dtype: DTypeLike | None = None,
     sharding: _block.AxisNames | None = None,
+    on_gpu: Any = None,
 ) -> MoE:
     """One layer's expert block, from a Hugging Face checkpoint in safetensors.
 
@@ -50,6 +52,8 @@ def load_moe(
       param_dtype: Converts the experts' matrices, which by default keep the checkpoint's dtype.
         For quantized ones, it is the dtype of the computation.
       sharding: The axes of the current mesh that divide `[E, H, I]`, as `("ep", None, "tp")`.
+      on_gpu: Reads the routed experts into host memory, and copies only these to the GPU, as in
+        `jax_moe.offload`. `()` copies none.
     """
     layers = _layer_numbers(layer)
     if param_dtype is not None:
@@ -57,6 +61,8 @@ def load_moe(
         arguments.check_choice("param_dtype", jnp.dtype(param_dtype).name, names)
     if quantize is not None or quantize_block is not None:
         block_of(quantize, quantize_block, ("quantize", "quantize_block"))
+    if sharding is not None and on_gpu is not None:
+        raise ValueError("sharding must be None with on_gpu: offloaded experts serve one device")
     with Checkpoint(checkpoint, revision) as files:
         family, scheme = _family_of(files.config), scheme_of(files.config)
         options = family.options_for(files.config)
@@ -73,7 +79,11 @@ def load_moe(
         if options["quantize"]:
             options["dtype"] = _plain_dtype(dtypes, param_dtype)
         block = _empty_block(options, sharding)
-        _read(block, files, groups, dtypes, family.interleaved, f"Loading layer {layer}")
+        if offloads := on_gpu is not None:
+            checked_indices(on_gpu, _block.parameters(block.options)["experts", "down"].stack)
+        _read(block, files, groups, dtypes, family.interleaved, offloads, f"Loading layer {layer}")
+    if offloads:
+        block.offload(on_gpu=on_gpu)
     return block
 
 
@@ -83,6 +93,7 @@ def _read(
     groups: Groups,
     dtypes: dict[Path, np.dtype],
     interleaved: bool,
+    offloads: bool,
     title: str,
 ) -> None:
     """Fills the block's parameters, which are shapes so far."""
@@ -110,7 +121,7 @@ def _read(
                 progress.update(_fill(arrays, piece.place, parts))
             for path in paths:
                 for leaf, param in params[path].items():
-                    _place(param, arrays[0].pop(leaf))
+                    _place(param, arrays[0].pop(leaf), offloads and path[0] == "experts")
                 arrays.pop(0)
 
 
@@ -246,9 +257,11 @@ def _fill(
     return written
 
 
-def _place(param: Any, array: np.ndarray) -> None:
+def _place(param: Any, array: np.ndarray, on_host: bool) -> None:
     """Waits, so that the host's copy can be freed before the next is made."""
-    if names := param.get_metadata("out_sharding", None):
+    if on_host:
+        placed = pin(array, default_device())
+    elif names := param.get_metadata("out_sharding", None):
         sharding = jax.NamedSharding(jax.sharding.get_mesh(), jax.P(*names))
         placed = jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
     else:

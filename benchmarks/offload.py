@@ -1,0 +1,123 @@
+"""Times a stack of offloaded layers against each side's share alone, and against the copy."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import jax_moe
+from benchmarks import workers
+from benchmarks.cases import COLD_BYTES, LAYERS, MoeCell, Random
+from benchmarks.moe import PEERS
+from benchmarks.timing import seconds_per_call
+from jax_moe._offload import bytes_of
+
+PLAIN = "bfloat16"
+KT_KERNEL = {PLAIN: "kt-bf16", "int4": "kt-int4"}
+HEADINGS = ["Format", "Tokens", "On the GPU", "Offloaded", "CPU alone", "GPU alone", "Copy"]
+HEADINGS += ["Over the bound", "Error"]
+# Steps in one call of many tokens, where a whole model's would take seconds.
+LONG_STEPS = 4
+
+
+def draw(array: Random) -> Array:
+    period = jnp.asarray(array.period(), array.dtype)
+    return jax.jit(jnp.resize, static_argnums=1)(period, array.shape)
+
+
+def one_layer(cell: MoeCell, format: str) -> jax_moe.Experts:
+    gate_up, down = map(draw, cell.inputs(transposed=True)[0][-2:])
+    experts = jax_moe.Experts(gate_up=gate_up, down=down, transposed=True)
+    return experts if format == PLAIN else experts.quantize(format)
+
+
+@jax.jit
+def model(x: Array, layers: Sequence[Any], ids: Sequence[Array], weights: Array) -> Array:
+    """A step for each of `ids`, going round the layers."""
+    for step, own in enumerate(ids):
+        x += 0.125 * jax_moe.moe(x, layers[step % len(layers)], own, weights)
+    return x
+
+
+def seconds(function: Callable[[], Any]) -> float:
+    return seconds_per_call(lambda: jax.block_until_ready(function()), lambda: None)
+
+
+class Stack:
+    """One format's layers: offloaded, and enough on the CPU to overflow its caches."""
+
+    def __init__(self, cell: MoeCell, format: str, count: int) -> None:
+        self.gpu, self.cpu = jax.devices()[0], jax.devices("cpu")[0]
+        self.whole = one_layer(cell, format)
+        self.layers = [jax_moe.offload(self.whole) for _ in range(count)]
+        copies, arrays = (
+            math.ceil(COLD_BYTES["cpu"] / bytes_of(self.whole)),
+            jax.device_get(self.whole),
+        )
+        self.on_cpu = [jax.device_put(arrays, self.cpu, may_alias=False) for _ in range(copies)]
+        device = jax.sharding.SingleDeviceSharding(self.gpu, memory_kind="device")
+        self.copy_seconds = seconds(lambda: jax.device_put(self.layers[0].host, device))
+
+    def keep_on_gpu(self, count: int) -> None:
+        for i, layer in enumerate(self.layers):
+            self.layers[i] = jax_moe.offload(layer, on_gpu=range(count))
+
+    def measure(self, cell: MoeCell, hot: int, depth: int) -> list[str]:
+        steps = depth if cell.tokens <= 16 else LONG_STEPS
+        ids, weights = cell.routings
+        ids = np.resize(ids, (steps, *ids.shape[1:]))
+        x = draw(Random((cell.tokens, cell.sizes.hidden), PLAIN))
+
+        def step_seconds(layers: Sequence[Any], ids: np.ndarray, device: Any) -> float:
+            on_device = jax.device_put((x, list(ids), weights[0]), device)
+            return seconds(lambda: model(on_device[0], layers, *on_device[1:])) / steps
+
+        ours = step_seconds(self.layers, ids, self.gpu)
+        cpu = step_seconds(self.on_cpu, np.where(ids < hot, -1, ids), self.cpu)
+        gpu = step_seconds([layer.hot for layer in self.layers], ids, self.gpu) if hot else 0
+        used = np.mean([np.unique(own[own >= hot]).size for own in ids])
+        copy = self.copy_seconds * used / cell.sizes.experts
+        y, expected = (
+            np.asarray(jax_moe.moe(x, experts, ids[0], weights[0]), np.float32)
+            for experts in (self.layers[0], self.whole)
+        )
+        error = np.linalg.norm(y - expected) / np.linalg.norm(expected)
+        times = [f"{t * 1e6:,.0f}" if t else "" for t in (ours, cpu, gpu, copy)]
+        return [*times, f"{ours / max(min(cpu, copy), gpu):.2f}", f"{error:.4f}"]
+
+
+def main() -> None:
+    flags = argparse.ArgumentParser(description=__doc__)
+    flags.add_argument("--layer", choices=list(LAYERS), default="qwen3-30b")
+    flags.add_argument("--formats", nargs="+", default=list(KT_KERNEL))
+    flags.add_argument("--tokens", nargs="+", type=int, default=[1, 4096])
+    flags.add_argument("--on-gpu", nargs="+", type=float, default=[0, 0.25, 0.5], help="shares")
+    flags.add_argument("--depth", type=int, default=48, help="layers in the model")
+    flags.add_argument("--distinct", type=int, help="layers with memory of their own; default all")
+    flags.add_argument("--kt-kernel", action="store_true", help="also time its layer at one token")
+    args = flags.parse_args()
+
+    cells = [MoeCell("cpu", PLAIN, args.layer, tokens) for tokens in args.tokens]
+    print(f"| {' | '.join(HEADINGS)} |\n|---|{'--:|' * (len(HEADINGS) - 1)}")
+    for format in args.formats:
+        stack = Stack(cells[0], format, args.distinct or args.depth)
+        for share in args.on_gpu:
+            hot = round(share * cells[0].sizes.experts)
+            stack.keep_on_gpu(hot)
+            for cell in cells:
+                row = [format, str(cell.tokens), str(hot), *stack.measure(cell, hot, args.depth)]
+                print(f"| {' | '.join(row)} |", flush=True)
+        del stack
+    if args.kt_kernel:
+        peers = {name: PEERS[name] for format, name in KT_KERNEL.items() if format in args.formats}
+        for name, _, result in workers.run(peers, [MoeCell("cpu", PLAIN, args.layer, 1)], 120, 120):
+            print(f"{name}: {result if isinstance(result, str) else f'{result[0] * 1e6:,.0f} µs'}")
+
+
+if __name__ == "__main__":
+    main()
