@@ -22,7 +22,7 @@ KT_KERNEL = {PLAIN: "kt-bf16", "int4": "kt-int4"}
 HEADINGS = ["Format", "Tokens", "On the GPU", "Offloaded", "CPU alone", "GPU alone", "Copy"]
 HEADINGS += ["Over the bound", "Error"]
 # Steps in one call of many tokens, where a whole model's would take seconds.
-LONG_STEPS = 4
+LONG_STEPS = 2
 
 
 def draw(array: Random) -> Array:
@@ -30,10 +30,10 @@ def draw(array: Random) -> Array:
     return jax.jit(jnp.resize, static_argnums=1)(period, array.shape)
 
 
-def one_layer(cell: MoeCell, format: str) -> jax_moe.Experts:
+def one_layer(cell: MoeCell, format: str, activations: bool) -> jax_moe.Experts:
     gate_up, down = map(draw, cell.inputs(transposed=True)[0][-2:])
     experts = jax_moe.Experts(gate_up=gate_up, down=down, transposed=True)
-    return experts if format == PLAIN else experts.quantize(format)
+    return experts if format == PLAIN else experts.quantize(format, activations=activations)
 
 
 @jax.jit
@@ -51,14 +51,11 @@ def seconds(function: Callable[[], Any]) -> float:
 class Stack:
     """One format's layers: offloaded, and enough on the CPU to overflow its caches."""
 
-    def __init__(self, cell: MoeCell, format: str, count: int) -> None:
+    def __init__(self, whole: jax_moe.Experts, count: int) -> None:
         self.gpu, self.cpu = jax.devices()[0], jax.devices("cpu")[0]
-        self.whole = one_layer(cell, format)
+        self.whole = whole
         self.layers = [jax_moe.offload(self.whole) for _ in range(count)]
-        copies, arrays = (
-            math.ceil(COLD_BYTES["cpu"] / bytes_of(self.whole)),
-            jax.device_get(self.whole),
-        )
+        copies, arrays = math.ceil(COLD_BYTES["cpu"] / bytes_of(whole)), jax.device_get(whole)
         self.on_cpu = [jax.device_put(arrays, self.cpu, may_alias=False) for _ in range(copies)]
         device = jax.sharding.SingleDeviceSharding(self.gpu, memory_kind="device")
         self.copy_seconds = seconds(lambda: jax.device_put(self.layers[0].host, device))
@@ -68,7 +65,7 @@ class Stack:
             self.layers[i] = jax_moe.offload(layer, on_gpu=range(count))
 
     def measure(self, cell: MoeCell, hot: int, depth: int) -> list[str]:
-        steps = depth if cell.tokens <= 16 else LONG_STEPS
+        steps, rounds = (depth, 3) if cell.tokens <= 16 else (LONG_STEPS, 1)
         ids, weights = cell.routings
         ids = np.resize(ids, (steps, *ids.shape[1:]))
         x = draw(Random((cell.tokens, cell.sizes.hidden), PLAIN))
@@ -77,8 +74,9 @@ class Stack:
             on_device = jax.device_put((x, list(ids), weights[0]), device)
             return seconds(lambda: model(on_device[0], layers, *on_device[1:])) / steps
 
-        ours = step_seconds(self.layers, ids, self.gpu)
-        cpu = step_seconds(self.on_cpu, np.where(ids < hot, -1, ids), self.cpu)
+        # In turns, as a host's speed drifts.
+        sides = (self.layers, ids, self.gpu), (self.on_cpu, np.where(ids < hot, -1, ids), self.cpu)
+        ours, cpu = np.median([[step_seconds(*side) for side in sides] for _ in range(rounds)], 0)
         gpu = step_seconds([layer.hot for layer in self.layers], ids, self.gpu) if hot else 0
         used = np.mean([np.unique(own[own >= hot]).size for own in ids])
         copy = self.copy_seconds * used / cell.sizes.experts
@@ -95,6 +93,7 @@ def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--layer", choices=list(LAYERS), default="qwen3-30b")
     flags.add_argument("--formats", nargs="+", default=list(KT_KERNEL))
+    flags.add_argument("--activations", action="store_true", help="lets kernels quantize them")
     flags.add_argument("--tokens", nargs="+", type=int, default=[1, 4096])
     flags.add_argument("--on-gpu", nargs="+", type=float, default=[0, 0.25, 0.5], help="shares")
     flags.add_argument("--depth", type=int, default=48, help="layers in the model")
@@ -105,7 +104,7 @@ def main() -> None:
     cells = [MoeCell("cpu", PLAIN, args.layer, tokens) for tokens in args.tokens]
     print(f"| {' | '.join(HEADINGS)} |\n|---|{'--:|' * (len(HEADINGS) - 1)}")
     for format in args.formats:
-        stack = Stack(cells[0], format, args.distinct or args.depth)
+        stack = Stack(one_layer(cells[0], format, args.activations), args.distinct or args.depth)
         for share in args.on_gpu:
             hot = round(share * cells[0].sizes.experts)
             stack.keep_on_gpu(hot)
@@ -113,6 +112,8 @@ def main() -> None:
                 row = [format, str(cell.tokens), str(hot), *stack.measure(cell, hot, args.depth)]
                 print(f"| {' | '.join(row)} |", flush=True)
         del stack
+    if memory := jax.devices()[0].memory_stats():
+        print(f"\nThe GPU's pool is {memory['bytes_limit'] / 1e9:.1f} GB.", flush=True)
     if args.kt_kernel:
         peers = {name: PEERS[name] for format, name in KT_KERNEL.items() if format in args.formats}
         for name, _, result in workers.run(peers, [MoeCell("cpu", PLAIN, args.layer, 1)], 120, 120):
