@@ -32,6 +32,9 @@ QUESTIONS = [
     "Compare TCP with UDP.",
 ]
 TIMED_PROMPT, TIMED_STEPS = 256, 16
+# A format, and whether activations are quantized too. The CPU never quantizes those of fp8.
+KINDS = [(format, False) for format in (None, *granite.FORMATS)]
+KINDS += [(format, True) for format in granite.FORMATS if format != "fp8"]
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnames="cache")
@@ -107,8 +110,9 @@ def main() -> None:
     length = max(max(starts) + args.answer, TIMED_PROMPT + TIMED_STEPS)
 
     readers, rows, exact = [], [], None
-    for format in (None, *granite.FORMATS):
-        name, model = format or "bfloat16", granite.load(folder, format)
+    for format, activations in KINDS:
+        name = (format or "bfloat16") + (", activations" if activations else "")
+        model = granite.load(folder, format, activations=activations)
         print(f"Comparing {name}...", file=sys.stderr)
         readers.append(Reader(model, length))
         own = predictions(readers[-1], texts, starts, args.answer)

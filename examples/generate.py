@@ -34,10 +34,13 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL, help="a Hugging Face name, or a folder")
     parser.add_argument("--max-tokens", type=int, default=200)
     parser.add_argument("--quantize", choices=granite.FORMATS, help="the experts' format")
+    parser.add_argument("--activations", action="store_true", help="quantize their inputs too")
     parser.add_argument(
         "--gpu-experts", type=int, help="of each layer's experts; the others stay in host memory"
     )
     args = parser.parse_args()
+    if args.activations and not args.quantize:
+        parser.error("--activations needs --quantize")
     if args.max_tokens < 1:
         parser.error(f"--max-tokens must be at least 1; got {args.max_tokens}")
 
@@ -48,7 +51,7 @@ def main() -> None:
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     prompt = tokenizer.encode(CHAT.format(args.prompt)).ids
     print(f"Loading and compiling for {jax.devices()[0].device_kind}...", file=sys.stderr)
-    model = granite.load(folder, args.quantize, args.gpu_experts)
+    model = granite.load(folder, args.quantize, args.gpu_experts, activations=args.activations)
     generate = granite.Generator(model, len(prompt), args.max_tokens)
 
     stream, start, times = DecodeStream(skip_special_tokens=True), time.perf_counter(), []

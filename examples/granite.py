@@ -179,10 +179,17 @@ class Granite(nnx.Module):
         return self.embedding(self.norm(x[-1:]))[0] / self.config.logits_scaling, updated
 
 
-def load(folder: Path, quantize: str | None = None, gpu_experts: int | None = None) -> Granite:
+def load(
+    folder: Path,
+    quantize: str | None = None,
+    gpu_experts: int | None = None,
+    *,
+    activations: bool = False,
+) -> Granite:
     """Reads a Hugging Face folder's config.json and model.safetensors.
 
-    Experts take `quantize`. With `gpu_experts`, only that many of each layer's stay on the GPU.
+    Experts take `quantize` and `activations`. With `gpu_experts`, only that many of each layer's
+    stay on the GPU.
     """
     config = Config.read(folder / "config.json")
     model = nnx.eval_shape(lambda: Granite(config, nnx.Rngs(0)))
@@ -207,7 +214,7 @@ def load(folder: Path, quantize: str | None = None, gpu_experts: int | None = No
             fill(block.moe.experts.gate_up, read(f"{moe}.input_linear"))
             fill(block.moe.experts.down, read(f"{moe}.output_linear"))
             if quantize:
-                block.moe.quantize(quantize)
+                block.moe.quantize(quantize, activations=activations)
                 jax.block_until_ready(block.moe)  # Frees this layer's bfloat16 before the next.
             if gpu_experts is not None:
                 block.moe.offload(on_gpu=range(gpu_experts))

@@ -76,6 +76,7 @@ class BlockOptions:
         converts every expert on each call. For quantized experts the default is `param_dtype`.
       quantize, quantize_block: The `format` and `block` of `jax_moe.quantize`, for the experts.
       quantize_shared: Whether they apply to the shared expert too.
+      quantize_activations: As in `jax_moe.Experts`.
     """
 
     hidden_size: int
@@ -105,6 +106,7 @@ class BlockOptions:
     quantize: str | None = None
     quantize_block: Block | None = None
     quantize_shared: bool = True
+    quantize_activations: bool = False
 
 
 def check_options(options: BlockOptions) -> None:
@@ -251,7 +253,12 @@ def experts_of(options: BlockOptions, arrays: Params, dtype: DTypeLike | None) -
         return array.astype(arrays["down"].dtype if dtype is None else dtype)
 
     arrays = {name: convert(name, array) for name, array in arrays.items()}
-    return Experts(**arrays, activation=options.activation, transposed=options.transposed)
+    return Experts(
+        **arrays,
+        activation=options.activation,
+        transposed=options.transposed,
+        quantize_activations=options.quantize_activations,
+    )
 
 
 def offloaded_of(options: BlockOptions, params: Params) -> Offloaded:

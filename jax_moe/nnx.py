@@ -107,11 +107,18 @@ class MoE(nnx.Module):
         """
         return _block.apply(self.options, _arrays(self), x, mask, layer, return_counts)
 
-    def quantize(self, format: str, *, block: Block | None = None, shared: bool = True) -> None:
+    def quantize(
+        self,
+        format: str,
+        *,
+        block: Block | None = None,
+        shared: bool = True,
+        activations: bool = False,
+    ) -> None:
         """Replaces the experts' matrices by `jax_moe.quantize`'s, in place.
 
-        The block becomes one made with the options `quantize`, `quantize_block` and
-        `quantize_shared`.
+        The block becomes one made with the options `quantize`, `quantize_block`,
+        `quantize_shared` and `quantize_activations`.
         """
         if self.options.quantize:
             raise ValueError(f"the block is already quantized, as {self.options.quantize}")
@@ -119,7 +126,11 @@ class MoE(nnx.Module):
             raise ValueError("the block is offloaded; quantize it before that")
         block_of(format, block)
         options = dataclasses.replace(
-            self.options, quantize=format, quantize_block=block, quantize_shared=shared
+            self.options,
+            quantize=format,
+            quantize_block=block,
+            quantize_shared=shared,
+            quantize_activations=activations,
         )
         _block.check_options(options)
         _block.settle_dtype(options, self.experts.down.dtype)

@@ -52,6 +52,12 @@ def plain_result(params, **options):
 
 
 class NnxTest(OnCpu):
+    def test_activations_reach_the_experts(self):
+        block = make()
+        wanted = block.experts().quantize("int8", activations=True)
+        block.quantize("int8", activations=True)
+        jax.tree.map(assert_same_bits, block.experts(), wanted)
+
     @parameterized.parameters(*DEFAULTS)
     def test_quantized_later_is_quantized_from_the_start(self, format):
         later, first = make(use_bias=True), make(use_bias=True, quantize=format)
