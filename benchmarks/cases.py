@@ -65,6 +65,13 @@ class Cell:
         """Of `size` bytes, for none to stay in a cache."""
         return math.ceil(COLD_BYTES[self.device] / size)
 
+    def laps(self, steps: list[Any]) -> list[Any]:
+        """`steps`, repeated until a GPU needs longer to run them than the host to send them."""
+        if self.device != "gpu":
+            return steps
+        seconds = len(steps) * (self.work().bytes / 4e12 + 1.2e-6)
+        return steps * math.ceil(3e-4 / seconds)
+
     def matrices(
         self, stack: tuple[int, ...], size_in: int, size_out: int, transposed: bool, copy: int
     ) -> Any:
@@ -224,7 +231,7 @@ class RouteCell(MoeCell):
 
     @property
     def steps(self) -> int:
-        return 64 if self.tokens <= 256 else 16
+        return 64 if self.tokens <= 256 and self.device == "cpu" else 16
 
     def work(self) -> Work:
         return Work(0, 4 * self.tokens * (self.sizes.experts + 2 * self.sizes.top_k))
@@ -290,4 +297,5 @@ class RowsCell(Cell):
         # On the CPU, making one step wait for another would cost a pass over the array.
         copies = self.copies(self.rows * self.length * self.itemsize)
         steps = min(max(copies, 2), 32) if self.device == "gpu" else 1
-        return [(Random((self.rows, self.length), self.dtype, copy=i),) for i in range(steps)]
+        shape = self.rows, self.length
+        return self.laps([(Random(shape, self.dtype, copy=i),) for i in range(steps)])

@@ -25,18 +25,25 @@ def scaled(measure: Measure, factor: float) -> Measure:
 
 
 def seconds_per_call(launch: Callable[[], object], wait: Callable[[], object]) -> float:
-    """The median over batches of launches, each long enough to hide the `wait` that ends it."""
+    """From the median of several batches of launches.
+
+    A batch also holds the first launch's way to the device and the last one's way back, which are
+    much longer in JAX than in PyTorch. Taking away the time of a lone launch removes both.
+    """
 
     def batch(launches: int) -> float:
         start = time.perf_counter()
         for _ in range(launches):
             launch()
         wait()
-        return (time.perf_counter() - start) / launches
+        return time.perf_counter() - start
 
     batch(1)
     estimate = batch(1)
     if estimate > 1:
         return estimate
-    launches = max(1, int(BATCH_SECONDS / estimate))
-    return statistics.median(batch(launches) for _ in range(5 if estimate < 0.1 else 3))
+    launches = int(BATCH_SECONDS / estimate)
+    if launches < 2:
+        return statistics.median(batch(1) for _ in range(3))
+    lone = min(estimate, batch(1), batch(1))
+    return (statistics.median(batch(launches + 1) for _ in range(3)) - lone) / launches

@@ -93,7 +93,7 @@ def routing(cell: RouteCell, ours: bool) -> Measure:
         ids, weights = cell.first_routing()
         return jax_steps.relative_error(result[1] * (result[0] == ids), jnp.asarray(weights))
 
-    return jax_steps.prepare(step, [(logits,) for logits in cell.logits()], error)
+    return jax_steps.prepare(step, cell.laps([(logits,) for logits in cell.logits()]), error)
 
 
 def _sort_and_multiply(

@@ -78,15 +78,18 @@ def relative_error(actual: Array, expected: Array) -> Array:
     return jnp.linalg.norm(actual.astype(jnp.float32) - expected) / jnp.linalg.norm(expected)
 
 
-def _after(previous: Any, args: Any) -> Any:
-    """`args`, the smallest of which is available only once `previous` is."""
+def _after(previous: list[Any], args: Any) -> Any:
+    """`args`, the smallest of which is available only once the `previous` results are.
+
+    XLA drops a step whose result meets only one barrier, so each must meet two.
+    """
     leaves, tree = jax.tree.flatten(args)
     smallest = min(range(len(leaves)), key=lambda i: leaves[i].size)
     if jax.default_backend() == "gpu":
         leaves[smallest], _ = jax.lax.optimization_barrier((leaves[smallest], previous))
     else:
         # The CPU drops barriers and overlaps independent calls, so it needs a real dependency.
-        is_nan = jnp.isnan(jax.tree.leaves(previous)[0].ravel()[0])
+        is_nan = jnp.isnan(jax.tree.leaves(previous[-1])[0].ravel()[0])
         leaves[smallest] += is_nan.astype(leaves[smallest].dtype)
     return jax.tree.unflatten(tree, leaves)
 
@@ -99,7 +102,7 @@ def prepare(
 ) -> Measure:
     """`inputs` has each step's arguments; `error` takes the first step's result, then those."""
     flat, tree = jax.tree.flatten(inputs)
-    keys = [leaf if isinstance(leaf, Random) else object() for leaf in flat]
+    keys = [leaf if isinstance(leaf, Random) else id(leaf) for leaf in flat]
     leaves = dict(zip(keys, flat, strict=True))
     one = jax.jit(step)
 
@@ -107,31 +110,37 @@ def prepare(
         by_key = dict(zip(leaves, arrays, strict=True))
         return jax.tree.unflatten(tree, [by_key[key] for key in keys])
 
+    # A model's layers leave no results behind, and each one costs the host time at every call.
+    on_gpu, count = jax.default_backend() == "gpu", len(inputs)
+    kept = [i for i in range(count) if not on_gpu or i == 0 or i >= count - 2]
+
     def sequence(_: Any, arrays: Sequence[Array]) -> list[Any]:
         outputs: list[Any] = []
         for args in arguments(arrays):
-            outputs.append(one(*(_after(outputs[-1], args) if outputs else args)))
-        return outputs
+            outputs.append(one(*(_after(outputs[-2:], args) if outputs else args)))
+        return [outputs[i] for i in kept]
 
     shapes = [jax.ShapeDtypeStruct(leaf.shape, jnp.dtype(leaf.dtype)) for leaf in leaves.values()]
     with TRACING:
         output = one.eval_shape(*arguments(shapes)[0])
     # Results overwrite the last run's, so that a CUDA graph replays with unchanged addresses.
-    outputs = [output] * len(inputs)
+    outputs = [output] * len(kept)
     run = compile_ahead(
         sequence, outputs, shapes, donate_argnums=0, keep_unused=True, compiler_options=xla_flags
     )
+    if 0 < (run.as_text() or "").count('custom_call_target="jax_moe_') < count:
+        raise RuntimeError("XLA dropped some of the steps")
     zeros = jax.tree.map(lambda like: _zeros(like.shape, like.dtype), output)
     judge = error and compile_ahead(error, output, *arguments(shapes)[0])
     makers = {key: _maker(leaf) for key, leaf in leaves.items()}
 
     def measure() -> Measurement:
-        arrays, state = _materialize(makers), [jax.tree.map(lambda f: f(), zeros) for _ in inputs]
+        arrays, state = _materialize(makers), [jax.tree.map(lambda f: f(), zeros) for _ in kept]
 
         def launch() -> None:
             state[:] = run(state, arrays)
 
-        seconds = seconds_per_call(launch, lambda: jax.block_until_ready(state[-1])) / len(inputs)
+        seconds = seconds_per_call(launch, lambda: jax.block_until_ready(state[-1])) / count
         return Measurement(
             seconds, float(judge(state[0], *arguments(arrays)[0])) if judge else None
         )

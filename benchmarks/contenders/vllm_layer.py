@@ -156,5 +156,5 @@ def routing(cell: RouteCell) -> Measure:
         ids, weights = torch_steps.tensors(cell, cell.first_routing())
         return torch_steps.relative_error(result[1] * (result[0] == ids), weights)
 
-    steps = torch_steps.tensors(cell, list(cell.logits()))
+    steps = cell.laps(torch_steps.tensors(cell, list(cell.logits())))
     return torch_steps.prepare(cell, [functools.partial(route, logits) for logits in steps], error)
