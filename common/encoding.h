@@ -34,10 +34,6 @@ JAX_MOE_INLINE constexpr int SizeOf(ScaleType type) {
   return type == ScaleType::kF32 ? 4 : type == ScaleType::kE8M0 ? 1 : 2;
 }
 
-// What a backend without decoders says.
-inline constexpr char kNoDecoders[] =
-    "quantized weights run only on the CPU; dequantize them for this device";
-
 // The shift of a block that spans any row.
 inline constexpr int kWholeRowShift = 31;
 

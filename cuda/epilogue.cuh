@@ -81,6 +81,29 @@ struct ChunkMath {
   }
 };
 
+// For an activation with no limit. The unit that takes exponentials and
+// reciprocals sets the pace, so two columns of a row share one reciprocal.
+struct UnlimitedMath : ChunkMath {
+  __device__ __forceinline__ static Chunk Sigmoid(const Chunk& x) {
+    const Chunk divisors = Chunk::Of([&](int i) {
+      float y = x.at[i] * -1.4426950409f;
+      asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(y));
+      return fminf(y + 1, 0x1p63f);
+    });
+    return Chunk::Of([&](int i) {
+      float y = divisors.at[i & ~2] * divisors.at[i | 2];
+      asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+      return y * divisors.at[i ^ 2];
+    });
+  }
+  __device__ __forceinline__ static Chunk AtMost(const Chunk& x, float) {
+    return x;
+  }
+  __device__ __forceinline__ static Chunk AtLeast(const Chunk& x, float) {
+    return x;
+  }
+};
+
 // A warp's sums for two weight blocks: gate and up, or two runs of columns.
 template <int kChunks>
 struct Sums {
@@ -107,12 +130,11 @@ struct Placement {
 };
 
 template <typename Layout, int kChunks>
-__device__ __forceinline__ void ApplyFactors(const Placement& place,
+__device__ __forceinline__ void ApplyFactors(const float* of_rows, int rows,
                                              Sums<kChunks>& sums) {
-  sums.ForChunks(place.tile.rows, [&](int chunk) {
-    const Chunk factors = Chunk::Of([&](int i) {
-      return place.rows.factors[chunk * kChunkRows + Layout::Row(i)];
-    });
+  sums.ForChunks(rows, [&](int chunk) {
+    const Chunk factors = Chunk::Of(
+        [&](int i) { return of_rows[chunk * kChunkRows + Layout::Row(i)]; });
     sums.block[0][chunk] = sums.block[0][chunk] * factors;
     sums.block[1][chunk] = sums.block[1][chunk] * factors;
   });
@@ -126,7 +148,7 @@ __device__ __forceinline__ void ApplyTransform(const Transform& transform,
                                                Sums<kChunks>& sums) {
   const int rows = place.tile.rows;
   if (transform.weights && transform.activated)
-    ApplyFactors<Layout>(place, sums);
+    ApplyFactors<Layout>(place.rows.factors, rows, sums);
 #pragma unroll
   for (int block = 0; block < 2; ++block) {
     const Bias& bias = transform.bias[block && transform.gated];
@@ -143,21 +165,24 @@ __device__ __forceinline__ void ApplyTransform(const Transform& transform,
     });
   }
   if (transform.weights && !transform.activated)
-    ApplyFactors<Layout>(place, sums);
+    ApplyFactors<Layout>(place.rows.factors, rows, sums);
   if (!transform.activated) return;
 
-  const auto gate = [&](const Activation& activation) {
+  const auto gate = [&]<typename Math>(Math, const Activation& activation) {
     sums.ForChunks(rows, [&](int chunk) {
-      sums.block[0][chunk] = ActivateGated<ChunkMath>(
+      sums.block[0][chunk] = ActivateGated<Math>(
           activation, sums.block[0][chunk], sums.block[1][chunk]);
     });
   };
   const Activation& f = transform.activation;
-  if (transform.gated && f.kind == ActivationKind::kSilu) {
-    gate({ActivationKind::kSilu, f.alpha, f.limit,
-          f.up_offset});  // Straight-line code for the usual kind.
+  // Straight-line code for the usual kind.
+  const bool swiglu = transform.gated && f.kind == ActivationKind::kSilu;
+  if (swiglu && f.alpha == 1 && f.limit == INFINITY && f.up_offset == 0) {
+    gate(UnlimitedMath(), {ActivationKind::kSilu, 1, INFINITY, -0.0f});
+  } else if (swiglu) {
+    gate(ChunkMath(), {ActivationKind::kSilu, f.alpha, f.limit, f.up_offset});
   } else if (transform.gated) {
-    gate(f);
+    gate(ChunkMath(), f);
   } else {
     sums.ForChunks(rows, [&](int chunk) {
       sums.block[0][chunk] =

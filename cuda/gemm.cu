@@ -8,13 +8,14 @@
 #include "cuda/hopper/plan.h"
 #include "cuda/launch.cuh"
 #include "cuda/mma/plan.h"
+#include "cuda/row_codes.h"
 
 namespace jax_moe::gpu {
 namespace {
 
 bool RunsOnTma(const Device& device, const Gemm& gemm) {
   return ChooseKernel(device).kernel == kWgmma && hopper::Supports(gemm) &&
-         !mma::IsSkinny(device, gemm);
+         (gemm.quantized() || !mma::IsSkinny(device, gemm));
 }
 
 }  // namespace
@@ -51,11 +52,18 @@ int64_t UsefulBlocks(const Gemm& gemm, const Tiling& tiling) {
 bool CanLeaveParts(const Device& device, const Gemm& gemm,
                    const Matrices& weights) {
   return RunsOnTma(device, gemm) && gemm.transform.gated &&
-         hopper::CanMap(weights);
+         hopper::CanMap(weights, SizeOf(gemm.dtype));
+}
+
+bool PrefersEncodedRows(const Device& device, const Gemm& gemm) {
+  return gemm.quantized() && BitsOf(gemm.encodings[0].code) == 8 &&
+         gemm.rows.stride == gemm.depth && CanEncodeRows(gemm.depth) &&
+         RunsOnTma(device, gemm) && hopper::IsBoundByProducts(device, gemm);
 }
 
 void RunGemm(Chain& chain, const Gemm& request) {
   Gemm gemm = request;
+  gemm.transposed |= gemm.quantized();
   // An identity is no activation, unless it is what puts the weights first.
   Transform& transform = gemm.transform;
   if (!transform.gated && !transform.weights &&
@@ -73,12 +81,17 @@ void RunGemm(Chain& chain, const Gemm& request) {
 }
 
 void RunGemms(Chain& chain, Gemm first, const Gemm& second) {
-  if (mma::IsShallowSequel(chain.device(), second)) {
+  if (!first.quantized() && !second.quantized() &&
+      mma::IsShallowSequel(chain.device(), second)) {
     first.sequel = {second.weights[0], second.transposed,
                     second.transform.weights, second.output};
     return RunGemm(chain, first);
   }
   RunGemm(chain, first);
+  if (second.rows.encoded)
+    EncodeRows(chain,
+               {second.dtype, second.encodings[0].code, first.output.data,
+                first.output.data, second.groups.rows, second.depth, true});
   RunGemm(chain, second);
 }
 

@@ -34,7 +34,8 @@ struct Groups {
 struct RowSource {
   const void* data;
   int64_t stride;
-  bool gather;  // A row is read from its token's place.
+  bool gather;   // A row is read from its token's place.
+  bool encoded;  // In the weights' code, by EncodeRows.
 };
 
 // What happens to the sums before they are stored.
@@ -70,6 +71,13 @@ struct Sequel {
 };
 
 struct Gemm {
+  JAX_MOE_INLINE bool quantized() const { return encodings[0].quantized(); }
+
+  // Of the unit that the weights' strides are in.
+  JAX_MOE_INLINE int WeightUnitBytes() const {
+    return quantized() ? 1 : SizeOf(dtype);
+  }
+
   DType dtype;
   bool transposed;
   bool full_precision;
@@ -77,6 +85,7 @@ struct Gemm {
   Groups groups;
   RowSource rows;
   Matrices weights[2];
+  Encoding encodings[2];  // Quantized weights count as transposed.
   Transform transform;
   Output output;
   Sequel sequel;
@@ -127,9 +136,13 @@ int64_t UsefulBlocks(const Gemm& gemm, const Tiling& tiling);
 bool CanLeaveParts(const Device& device, const Gemm& gemm,
                    const Matrices& weights);
 
+// Whether the GEMM would be faster on encoded rows, and could take them.
+bool PrefersEncodedRows(const Device& device, const Gemm& gemm);
+
 void RunGemm(Chain& chain, const Gemm& gemm);
 
-// The rows of `second` are the results of `first`.
+// The rows of `second` are the results of `first`, and are encoded in place if
+// it says so.
 void RunGemms(Chain& chain, Gemm first, const Gemm& second);
 
 }  // namespace jax_moe::gpu

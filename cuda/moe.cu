@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <stdexcept>
 
 #include "common/arena.h"
 #include "cuda/backend.h"
@@ -11,6 +10,7 @@
 #include "cuda/elements.cuh"
 #include "cuda/gemm.h"
 #include "cuda/launch.cuh"
+#include "cuda/row_codes.h"
 #include "cuda/sort.h"
 #include "cuda/tiles.cuh"
 
@@ -81,9 +81,6 @@ size_t Backend::MoeScratchBytes(const MoeShape& shape) {
 }
 
 void Backend::Moe(cudaStream_t stream, const MoeProblem& problem, void* base) {
-  if (problem.up_encoding.quantized() || problem.down_encoding.quantized()) {
-    throw std::invalid_argument(kNoDecoders);
-  }
   const MoeShape& shape = problem.shape;
   const Scratch scratch(shape, base);
   Chain chain(stream);
@@ -109,6 +106,8 @@ void Backend::Moe(cudaStream_t stream, const MoeProblem& problem, void* base) {
       .groups = groups,
       .rows = {.data = problem.x, .stride = shape.hidden, .gather = true},
       .weights = {shape.gated ? problem.gate : problem.up, problem.up},
+      .encodings = {shape.gated ? problem.gate_encoding : problem.up_encoding,
+                    problem.up_encoding},
       .transform = {.gated = shape.gated,
                     .activated = true,
                     .activation = problem.activation,
@@ -123,7 +122,9 @@ void Backend::Moe(cudaStream_t stream, const MoeProblem& problem, void* base) {
                  .is_float = is_float},
       .await_groups = sort,
       .tile_counter = sort ? scratch.sorted.tile_counters : nullptr};
-  if (WorthParts(shape) && CanLeaveParts(chain.device(), first, problem.down)) {
+  if (WorthParts(shape) && !first.quantized() &&
+      !problem.down_encoding.quantized() &&
+      CanLeaveParts(chain.device(), first, problem.down)) {
     first.sequel = {.weights = problem.down,
                     .transposed = problem.transposed,
                     .output = {.data = scratch.parts,
@@ -138,26 +139,37 @@ void Backend::Moe(cudaStream_t stream, const MoeProblem& problem, void* base) {
   const bool scatter = shape.top_k == 1;
   const float* weights = problem.weight_on_input ? nullptr : problem.weights;
   const bool weigh_in_sum = !scatter && problem.weights_by == WeightsBy::kSlot;
-  RunGemms(
-      chain, first,
-      {.dtype = shape.dtype,
-       .transposed = problem.transposed,
-       .full_precision = problem.full_precision,
-       .depth = shape.intermediate,
-       .groups = groups,
-       .rows = {.data = scratch.activations.data,
-                .stride = scratch.activations.stride},
-       .weights = {problem.down},
-       .transform = {.bias = {problem.down_bias},
-                     .weights = weigh_in_sum ? nullptr : weights,
-                     .weights_by = problem.weights_by},
-       .output = {.data = scatter ? problem.y : scratch.outputs.data,
-                  .stride = scatter ? shape.output : scratch.outputs.stride,
-                  .columns = shape.output,
-                  .is_float = is_float,
-                  .scatter = scatter,
-                  .clear_rest = scatter},
-       .tile_counter = sort ? scratch.sorted.tile_counters + 1 : nullptr});
+  Gemm second = {
+      .dtype = shape.dtype,
+      .transposed = problem.transposed,
+      .full_precision = problem.full_precision,
+      .depth = shape.intermediate,
+      .groups = groups,
+      .rows = {.data = scratch.activations.data,
+               .stride = scratch.activations.stride},
+      .weights = {problem.down},
+      .encodings = {problem.down_encoding},
+      .transform = {.bias = {problem.down_bias},
+                    .weights = weigh_in_sum ? nullptr : weights,
+                    .weights_by = problem.weights_by},
+      .output = {.data = scatter ? problem.y : scratch.outputs.data,
+                 .stride = scatter ? shape.output : scratch.outputs.stride,
+                 .columns = shape.output,
+                 .is_float = is_float,
+                 .scatter = scatter,
+                 .clear_rest = scatter},
+      .tile_counter = sort ? scratch.sorted.tile_counters + 1 : nullptr};
+  if (problem.quantize_activations && sort) {
+    second.rows.encoded = PrefersEncodedRows(chain.device(), second);
+    // Until the first GEMM has ended, y is free to hold the codes of x.
+    if (shape.output == shape.hidden && IsPackAligned(problem.y) &&
+        PrefersEncodedRows(chain.device(), first)) {
+      EncodeRows(chain, {shape.dtype, problem.up_encoding.code, problem.x,
+                         problem.y, shape.tokens, shape.hidden, false});
+      first.rows.data = problem.y, first.rows.encoded = true;
+    }
+  }
+  RunGemms(chain, first, second);
   if (scatter) return;
 
   CombineRows(chain, shape,

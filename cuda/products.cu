@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <stdexcept>
 
 #include "common/arena.h"
 #include "cuda/backend.h"
@@ -26,9 +25,6 @@ size_t Backend::RaggedDotScratchBytes(int) {
 
 void Backend::RaggedDot(cudaStream_t stream, const RaggedDotProblem& problem,
                         void* scratch) {
-  if (problem.rhs_encoding.quantized()) {
-    throw std::invalid_argument(kNoDecoders);
-  }
   const ProductOptions& options = problem.options;
   Gemm gemm = {.dtype = options.dtype,
                .transposed = options.transposed,
@@ -43,6 +39,7 @@ void Backend::RaggedDot(cudaStream_t stream, const RaggedDotProblem& problem,
                           .top_k = 1},
                .rows = {.data = problem.lhs, .stride = problem.in},
                .weights = {problem.rhs},
+               .encodings = {problem.rhs_encoding},
                .output = {.data = problem.result,
                           .stride = problem.out,
                           .columns = problem.out,

@@ -13,7 +13,6 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from jax_moe import _arguments as arguments
 from jax_moe import _native
-from jax_moe._quantized import is_quantized
 from jax_moe._sharding import UNSPLIT, Partition, Split, mesh_of
 
 Results = Sequence[Array]
@@ -96,11 +95,6 @@ class Operation:
         results = self._results(rows, shared, **options)
         if any(leaf.size == 0 for leaf in leaves):
             return [jnp.zeros(result.shape, result.dtype) for result in results]
-        if platform == "cuda" and any(map(is_quantized, jax.tree.leaves(shared, is_quantized))):
-            raise NotImplementedError(
-                f"jax_moe.{self._name} has no CUDA kernels for quantized weights."
-                " Run it on the CPU, or convert the weights once with jax_moe.dequantize."
-            )
         rows = jax.tree.map(arguments.as_rows, rows)
         if platform is None:
             flat = self._reference(rows, shared, **options)

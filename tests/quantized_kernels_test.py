@@ -1,4 +1,4 @@
-"""The CPU's weight decoders on random codes and scales, which NumPy decodes for the oracle."""
+"""The weight decoders on random codes and scales, which NumPy decodes for the oracle."""
 
 import functools
 import hashlib
@@ -11,7 +11,18 @@ from absl.testing import parameterized
 import jax_moe
 import oracle
 from cpu_processes import output
-from harness import BF16, CPU, DTYPES, F16, F32, assert_rows_close, assert_same_bits, normal, on
+from harness import (
+    BF16,
+    CPU,
+    DTYPES,
+    F16,
+    F32,
+    NATIVE,
+    assert_rows_close,
+    assert_same_bits,
+    normal,
+    on,
+)
 from layers import Layer
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -134,32 +145,32 @@ class ProductTest(parameterized.TestCase):
         actual, expected = product(kernel, rows(sizes.sum(), inputs, dtype), stack, sizes)
         assert_rows_close(actual, expected, kernel.tolerance(dtype, inputs))
 
-    @on(CPU, KINDS)
+    @on(NATIVE, KINDS)
     def test_every_code_is_exact(self, kernel, kind):
-        stack = Stack(kind, len(GROUPS), 256, 136)
+        stack = Stack(kind, len(GROUPS), 256, 160)
         stack.round_scales()
         finite = np.flatnonzero(np.isfinite(VALUES[kind.format]))
-        stack.codes[:] = finite[np.add.outer(np.arange(256), np.arange(136)) % len(finite)]
-        for dtype in (BF16, F32):
-            one_hot = np.eye(136, dtype=dtype)[np.arange(GROUPS.sum()) * 7 % 136]
+        stack.codes[:] = finite[np.add.outer(np.arange(256), np.arange(160)) % len(finite)]
+        for dtype in DTYPES:
+            one_hot = np.eye(160, dtype=dtype)[np.arange(GROUPS.sum()) * 7 % 160]
             actual, expected = product(kernel, one_hot, stack)
             np.testing.assert_array_equal(actual, expected.values)
 
-    @on(CPU, KINDS)
+    @on(NATIVE, KINDS)
     def test_partial_blocks_in_every_dtype(self, kernel, kind):
         for dtype in DTYPES:
             self.check(kernel, kind, 131, 301, dtype)
 
-    @on(CPU, KINDS)
+    @on(NATIVE, KINDS)
     def test_sizes(self, kernel, kind):
         for outputs, inputs in [(1, 1), (5, 33), (64, 256), (35, 2880)]:
             self.check(kernel, kind, outputs, inputs, BF16)
 
-    @on(CPU, KINDS)
+    @on(NATIVE, KINDS)
     def test_rows_too_deep_to_pack_at_once(self, kernel, kind):
         self.check(kernel, kind, 5, 33_001, F32, np.array([6, 13], np.int32))
 
-    @on(CPU, KINDS)
+    @on(NATIVE, KINDS)
     def test_nan_stays_in_its_columns(self, kernel, kind):
         stack = Stack(kind, len(GROUPS), 260, 161)
         stack.scales[::2, 1, 0] = stack.scales[1::2, 1, -1] = np.nan
@@ -170,14 +181,14 @@ class ProductTest(parameterized.TestCase):
             actual, expected = product(kernel, rows(GROUPS.sum(), 161, dtype), stack)
             np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected.values))
 
-    @on(CPU)
+    @on(NATIVE)
     def test_padding_that_would_overflow_is_ignored(self, kernel):
         stack = Stack(KINDS["mxfp4"], len(GROUPS), 3, 33)
         stack.scales[..., 1], stack.codes[..., 32] = 2.0**127, 0
         actual, expected = product(kernel, rows(GROUPS.sum(), 33), stack)
         assert_rows_close(actual, expected, kernel.tolerance(BF16, 33))
 
-    @on(CPU, KINDS)
+    @on(NATIVE, KINDS)
     def test_group_offset(self, kernel, kind):
         actual, expected = product(
             kernel, rows(GROUPS.sum(), 70), Stack(kind, 5, 130, 70), offset=3
@@ -202,14 +213,14 @@ class LayerTest(parameterized.TestCase):
         assert_rows_close(y, expected, shape.tolerance(kernel))
         return y
 
-    @on(CPU, KINDS)
+    @on(NATIVE, KINDS)
     def test_matrices(self, kernel, kind):
         # With an intermediate size of 75, a block of 128 rows holds both gate and up.
         for matrices in ("gate up", "gate_up", "up"):
             layer = Layer(tokens=17, hidden=141, intermediate=75, matrices=matrices)
             self.check(kernel, layer, stacks_for(kind, layer))
 
-    @on(CPU, KINDS)
+    @on(NATIVE, KINDS)
     def test_only_the_layer_and_experts_in_use_are_read(self, kernel, kind):
         layer = Layer(tokens=17, hidden=130, intermediate=67, matrices="gate_up", stack=(3,))
         stacks, traced = stacks_for(kind, layer), {"layer": 1, "expert_offset": 1}

@@ -14,11 +14,11 @@ from jax import P, export
 import jax_moe
 import oracle
 from formats import DEFAULTS, KINDS, OnCpu, plain
-from harness import BF16, CPU, F32, PLAIN_JAX, assert_rows_close, custom_calls, normal, on
+from harness import BEST, BF16, CPU, F32, PLAIN_JAX, assert_rows_close, custom_calls, normal, on
 from layers import Inputs, Layer
 from meshes import AUTO, EXPLICIT, collectives, expert_specs, mesh_of, place
 
-BOTH = [CPU[0], PLAIN_JAX]
+BOTH = [*BEST, PLAIN_JAX]
 ODD = Layer(hidden=141, intermediate=75, biases="gate up down")
 WIDE = Layer(tokens=4, experts=4, hidden=72, intermediate=256, dtype=F32, biases="up down")
 TOLERANCE = WIDE.tolerance(CPU[0])
@@ -69,7 +69,7 @@ class TransformsTest(OnCpu):
         inputs = quantized(WIDE.but(stack=(3,)), *kind)
         compiled = kernel.compile(layers, inputs)
         each = oracle.stack(expected(inputs, layer=i) for i in range(3))
-        assert_rows_close(compiled(inputs), each, TOLERANCE)
+        assert_rows_close(compiled(inputs), each, WIDE.tolerance(kernel))
         if kernel != PLAIN_JAX:
             self.assertNotRegex(compiled.as_text(), r"\[3,4,\d+,\d+\]\S* (copy|convert|fusion)\(")
 
@@ -77,9 +77,13 @@ class TransformsTest(OnCpu):
     def test_vmap_over_experts_and_over_tokens(self, kernel):
         inputs = quantized(WIDE.but(stack=(2,)), "int4")
         y = kernel.run(jax.vmap(jax_moe.moe, (None, 0, None, None)), *inputs)
-        assert_rows_close(y, oracle.stack(expected(inputs, layer=i) for i in range(2)), TOLERANCE)
+        assert_rows_close(
+            y, oracle.stack(expected(inputs, layer=i) for i in range(2)), WIDE.tolerance(kernel)
+        )
         by_token = jax.vmap(functools.partial(jax_moe.moe, layer=1), (0, None, 0, 0))
-        assert_rows_close(kernel.run(by_token, *inputs), expected(inputs, layer=1), TOLERANCE)
+        assert_rows_close(
+            kernel.run(by_token, *inputs), expected(inputs, layer=1), WIDE.tolerance(kernel)
+        )
 
     @on(BOTH, DEFAULTS)
     def test_ragged_dot_and_its_vmap(self, kernel, kind):
@@ -89,7 +93,7 @@ class TransformsTest(OnCpu):
             y = kernel.run(jax.vmap(dot, (None, 0, None)), lhs, rhs, SIZES)
             matrices = plain(rhs).swapaxes(2, 3) if transposed else plain(rhs)
             each = oracle.stack(oracle.ragged_dot(lhs, own, SIZES) for own in matrices)
-            assert_rows_close(y, each, TOLERANCE)
+            assert_rows_close(y, each, WIDE.tolerance(kernel))
 
     def test_place_on_nodes_covers_values_and_scales(self):
         experts = WIDE.inputs().experts.quantize("int4")
@@ -114,12 +118,6 @@ class TransformsTest(OnCpu):
         )
         call = export.deserialize(exporter(*specs).serialize()).call
         assert_rows_close(call(*inputs), expected(inputs), ODD.tolerance(CPU[0]))
-
-    def test_cuda_says_that_it_has_no_kernels(self):
-        calls = {jax_moe.moe: quantized(ODD, "int8"), jax_moe.ragged_dot: (*product("int8"), SIZES)}
-        for function, args in calls.items():
-            with self.assertRaisesRegex(NotImplementedError, "no CUDA kernels for quantized"):
-                jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",))
 
     def test_errors(self):
         inputs = quantized(WIDE, "int4")
@@ -160,7 +158,7 @@ class MeshTest(OnCpu):
         self.assertEqual(sent, {"all-reduce", "collective-permute"} if fused else {"all-reduce"})
         self.assertEqual(custom_calls(compiled), 1 + fused)
 
-    @on(BOTH, MESHES)
+    @on([CPU[0], PLAIN_JAX], MESHES)
     def test_ragged_dot(self, kernel, axes):
         for format, spec in (
             ("int4", P("a", "b")),

@@ -2,7 +2,9 @@
 
 namespace jax_moe::gpu::hopper {
 
-template void Launch<__nv_bfloat16, Wide>(Chain&, const Grid&, const Plan&);
-template void Launch<__nv_bfloat16, Narrow>(Chain&, const Grid&, const Plan&);
+template void Launch<__nv_bfloat16, Config<kWide>>(Chain&, const Grid&,
+                                                   const Plan&);
+template void Launch<__nv_bfloat16, Config<kNarrow>>(Chain&, const Grid&,
+                                                     const Plan&);
 
 }  // namespace jax_moe::gpu::hopper

@@ -8,6 +8,7 @@
 
 #include "cuda/epilogue.cuh"
 #include "cuda/hopper/pipeline.cuh"
+#include "cuda/hopper/steps.cuh"
 #include "cuda/hopper/wgmma.cuh"
 #include "cute/arch/cluster_sm90.hpp"
 #include "cute/arch/copy_sm90.hpp"
@@ -25,16 +26,17 @@ struct StmatrixTransposer {
   }
 };
 
-template <typename T, bool kTransposed, typename Size>
+template <typename T, bool kTransposed, typename Config>
 class Consumer {
  public:
-  __device__ __forceinline__ Consumer(Pipeline<Size>& pipe, int index)
+  __device__ __forceinline__ Consumer(Pipeline<Config>& pipe, int index)
       : pipe_(pipe), plan_(pipe.plan), index_(index) {}
 
   __device__ __forceinline__ void Run() {
     const Gemm& gemm = plan_.gemm;
     uint32_t passes = 0;
-    pipe_.ForPasses([&](const Tile& tile, bool) {
+    // A call would make ptxas wait after every product.
+    pipe_.ForPasses([&](const Tile& tile, bool) __attribute__((always_inline)) {
       if (pipe_.TakeTurns()) {
         const uint32_t pass = passes++;
         if (pass % 2 != index_)
@@ -43,7 +45,7 @@ class Consumer {
       }
       if (Column(tile, 0) >= gemm.output.columns) return SkipPass();
       Sums<kChunks> sums;
-      Multiply<1>(FromLane(0, CeilDiv(tile.rows, kChunkRows)), sums);
+      Multiply<1>(FromLane(0, tile.rows), sums);
       if (pipe_.IsSplit() && !ExchangeSums(tile.rows, sums)) return;
       const Placement place = {
           tile,
@@ -51,13 +53,16 @@ class Consumer {
           {Column(tile, 0) + WarpColumn(), Column(tile, 1) + WarpColumn()}};
       ApplyTransform<FragmentLayout>(gemm.transform, gemm.output.columns, place,
                                      sums);
-      pipe_.TakesSequel() ? MultiplySequel(tile, sums) : Store(place, sums);
+      if constexpr (!Config::kScaled) {
+        if (pipe_.TakesSequel()) return MultiplySequel(tile, sums);
+      }
+      Store(place, sums);
     });
     cute::tma_store_wait<0>();
   }
 
  private:
-  static constexpr int kChunks = Size::kMaxRows / kChunkRows;
+  static constexpr int kChunks = Config::kMaxRows / kChunkRows;
   static constexpr int kFewRows = 8;  // Too few to be worth staging.
 
   __device__ __forceinline__ int Column(const Tile& tile, int block) const {
@@ -74,7 +79,7 @@ class Consumer {
 
   __device__ __forceinline__ std::byte* Staging() const {
     return pipe_.shared + plan_.layout.staging_offset +
-           index_ * plan_.tiling.rows * kLineBytes;
+           index_ * pipe_.RowLinesBytes();
   }
 
   __device__ __forceinline__ void SyncWarps() const {
@@ -86,6 +91,7 @@ class Consumer {
   }
 
   __device__ __forceinline__ void Release(int stage) const {
+    if constexpr (Config::kScaled) __syncwarp();  // Each lane reads the stage.
     if (Lane() == 0) pipe_.control.stage_empty[stage].arrive();
   }
 
@@ -100,30 +106,35 @@ class Consumer {
 
   // wgmma's width is part of the instruction, so each height has its own loop.
   template <int kUsed>
-  __device__ __forceinline__ void Multiply(int chunks, Sums<kChunks>& sums) {
+  __device__ __forceinline__ void Multiply(int rows, Sums<kChunks>& sums) {
     if constexpr (kUsed < kChunks) {
-      if (chunks > kUsed) return Multiply<kUsed + 1>(chunks, sums);
+      if (rows > kUsed * kChunkRows) return Multiply<kUsed + 1>(rows, sums);
     }
     const int steps = pipe_.Steps().size();
     int previous = -1, step = 0;
+    if constexpr (Config::kScaled) sums = {};
 #pragma unroll 1
     do {
       AwaitStage();
       // cp.async writes through the generic proxy, and wgmma reads through the
       // other.
-      if (plan_.gemm.rows.gather) cutlass::arch::fence_view_async_shared();
-      MultiplyStep<T, kTransposed, kUsed>(
-          Lines(pipe_.StageWeights(FirstBlock())), Lines(pipe_.StageRows()),
-          step > 0, sums);
-      cute::warpgroup_wait<1>();
-      if (step > 0) Release(previous);
+      if (plan_.gemm.rows.gather &&
+          (Config::kConsumers == kWide || !Config::kScaled))
+        cutlass::arch::fence_view_async_shared();
+      Step<T, kTransposed, Config, kUsed>(
+          {pipe_.StageWeights(FirstBlock()), pipe_.StageRows(),
+           pipe_.RowLinesBytes(), pipe_.StageScales(FirstBlock()),
+           pipe_.StageRowScales(), rows, step == 0, step == steps - 1},
+          sums);
+      if (Config::kScaled || step > 0)
+        Release(Config::kScaled ? pipe_.stage.index : previous);
       previous = pipe_.stage.index;
       pipe_.stage.Advance(plan_.layout.stages);
     } while (++step < steps);
     if (pipe_.TakeTurns() && Lane() == 0)
       pipe_.control.turn[index_ ^ 1].arrive();
     AwaitSums<kUsed>(sums);
-    Release(previous);
+    if (!Config::kScaled) Release(previous);
   }
 
   // The blocks of a cluster send their sums to those that go on, which add them
@@ -211,8 +222,9 @@ class Consumer {
     const Tile& tile = place.tile;
     const int blocks = plan_.gemm.transform.gated ? 1 : 2;
     if (output.is_float)
-      return StoreDirectly<float, Size::kMaxRows>(output, place, blocks, sums);
-    if (Size::kConsumers == 1 && tile.rows <= kFewRows)
+      return StoreDirectly<float, Config::kMaxRows>(output, place, blocks,
+                                                    sums);
+    if (Config::kConsumers == 1 && tile.rows <= kFewRows)
       return StoreDirectly<T, kFewRows>(output, place, blocks, sums);
     const int tma_rows =
         plan_.store_by_tma ? tile.rows / kChunkRows * kChunkRows : 0;
@@ -241,7 +253,7 @@ class Consumer {
     }
   }
 
-  Pipeline<Size>& pipe_;
+  Pipeline<Config>& pipe_;
   const Plan& plan_;
   const int index_;
 };

@@ -2,7 +2,7 @@
 
 namespace jax_moe::gpu::hopper {
 
-template void Launch<__half, Wide>(Chain&, const Grid&, const Plan&);
-template void Launch<__half, Narrow>(Chain&, const Grid&, const Plan&);
+template void Launch<__half, Config<kWide>>(Chain&, const Grid&, const Plan&);
+template void Launch<__half, Config<kNarrow>>(Chain&, const Grid&, const Plan&);
 
 }  // namespace jax_moe::gpu::hopper

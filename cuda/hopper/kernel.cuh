@@ -13,16 +13,27 @@
 
 namespace jax_moe::gpu::hopper {
 
-template <typename T, bool kTransposed, typename Size>
-__global__ void __launch_bounds__((1 + Size::kConsumers) * kGroupThreads,
-                                  Size::kBlocksPerSm)
+// A thread's in each role. The consumers take what the others give up.
+template <typename Config>
+struct RegistersOf {
+  static constexpr bool kUneven = Config::kConsumers == 2 || Config::kScaled;
+  static constexpr int kGroups = Config::kThreads / kGroupThreads;
+  static constexpr int kAtLaunch =
+      (64 << 10) / (Config::kThreads * Config::kBlocksPerSm) / 8 * 8;
+  static constexpr int kProducer =
+      Config::kOperands == Operands::kDecoded ? 48 : 40;
+  static constexpr int kScales = Config::kScaled ? kProducer : 0;
+  static constexpr int kConsumer =
+      (kGroups * kAtLaunch - kProducer - kScales) / Config::kConsumers / 8 * 8;
+};
+
+template <typename T, bool kTransposed, typename Config>
+__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
     GemmKernel(const __grid_constant__ Plan plan) {
-  constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
-  static_assert((kProducerRegisters + 2 * kConsumerRegisters) * kGroupThreads <=
-                64 << 10);
+  using Registers = RegistersOf<Config>;
   extern __shared__ __align__(kSwizzleBytes) std::byte shared[];
   const Gemm& gemm = plan.gemm;
-  Pipeline<Size> pipe(plan, shared);
+  Pipeline<Config> pipe(plan, shared);
   const int warp =
       FromLane(0, threadIdx.x / kWarpSize);  // Known to be uniform.
 
@@ -48,13 +59,13 @@ __global__ void __launch_bounds__((1 + Size::kConsumers) * kGroupThreads,
   // No sums are sent to a block until its barriers are ready.
   if (pipe.IsSplit()) cute::cluster_arrive_relaxed();
   if (warp == 4 && plan.opening_bytes && cute::elect_one_sync())
-    PrefetchWeights(gemm, plan.opening_bytes);
+    PrefetchWeights(plan);
   if (gemm.await_groups) AwaitPredecessor();
   AdmitSuccessor();
 
   if (warp < 4) {
-    if constexpr (Size::kConsumers == 2)
-      cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    if constexpr (Registers::kUneven)
+      cutlass::arch::warpgroup_reg_dealloc<Registers::kProducer>();
     if (warp == 0) {
       Schedule(pipe);
     } else if (gemm.rows.gather) {
@@ -68,22 +79,30 @@ __global__ void __launch_bounds__((1 + Size::kConsumers) * kGroupThreads,
     }
     __syncwarp();
     if (pipe.IsSplit()) cute::cluster_wait();
+  } else if (Config::kScaled && warp >= 4 + pipe.kConsumerWarps) {
+    if constexpr (Config::kScaled) {
+      cutlass::arch::warpgroup_reg_dealloc<Registers::kScales>();
+      LoadScales<T>(pipe);
+    }
+    if (pipe.IsSplit()) cute::cluster_wait();
   } else {
-    if constexpr (Size::kConsumers == 2)
-      cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+    if constexpr (Registers::kUneven)
+      cutlass::arch::warpgroup_reg_alloc<Registers::kConsumer>();
     if (gemm.output.clear_rest)
       ClearRest(gemm.groups, gemm.output, (warp - 4) * gridDim.x + blockIdx.x,
                 gridDim.x * pipe.kConsumerWarps);
     if (pipe.IsSplit()) cute::cluster_wait();
-    Consumer<T, kTransposed, Size>(pipe, warp / 4 - 1).Run();
+    Consumer<T, kTransposed, Config>(pipe, warp / 4 - 1).Run();
   }
 }
 
-template <typename T, typename Size>
+template <typename T, typename Config>
 void Launch(Chain& chain, const Grid& grid, const Plan& plan) {
-  if (plan.gemm.transposed)
-    return chain.Launch<GemmKernel<T, true, Size>>(grid, plan);
-  chain.Launch<GemmKernel<T, false, Size>>(grid, plan);
+  if constexpr (!Config::kScaled) {
+    if (!plan.gemm.transposed)
+      return chain.Launch<GemmKernel<T, false, Config>>(grid, plan);
+  }
+  chain.Launch<GemmKernel<T, true, Config>>(grid, plan);
 }
 
 }  // namespace jax_moe::gpu::hopper

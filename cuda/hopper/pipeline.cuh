@@ -47,10 +47,11 @@ struct Control {
 };
 
 // One thread's view, with its own place in the rings.
-template <typename Size>
+template <typename Config>
 class Pipeline {
  public:
-  static constexpr int kConsumerWarps = 4 * Size::kConsumers;
+  static constexpr int kConsumerWarps = 4 * Config::kConsumers;
+  static constexpr int kScaleThreads = Config::kScaled * kGroupThreads;
 
   __device__ __forceinline__ Pipeline(const Plan& plan, std::byte* shared)
       : plan(plan),
@@ -67,7 +68,7 @@ class Pipeline {
       for (Barrier& barrier : barriers) barrier.init(arrivals);
     };
     if (part == 0) {
-      init(control.stage_full, 1 + row_loaders);
+      init(control.stage_full, 1 + row_loaders + kScaleThreads);
       control.tile_wanted.init(1), control.sums_full.init(1);
     } else if (part == 1) {
       init(control.stage_empty, 2 * WeightBlocks());
@@ -75,7 +76,7 @@ class Pipeline {
     } else {
       init(control.tile_full, kWarpSize);
       init(control.tile_empty,
-           max(row_loaders, 2) + kConsumerWarps * kWarpSize);
+           max(row_loaders, 2) + kScaleThreads + kConsumerWarps * kWarpSize);
     }
     cutlass::arch::fence_barrier_init();
   }
@@ -112,19 +113,20 @@ class Pipeline {
   }
 
   __device__ __forceinline__ bool TakeTurns() const {
-    return Size::kConsumers == 2 && plan.take_turns;
+    return Config::kConsumers == 2 && plan.take_turns;
   }
 
   __device__ __forceinline__ int WeightBlocks() const {
-    return TakeTurns() ? 2 : 2 * Size::kConsumers;
+    return TakeTurns() ? 2 : 2 * Config::kConsumers;
   }
 
   __device__ __forceinline__ bool TakesSequel() const {
-    return Size::kConsumers == 1 && plan.gemm.sequel.output.data;
+    return Config::kConsumers == 1 && !Config::kScaled &&
+           plan.gemm.sequel.output.data;
   }
 
   __device__ __forceinline__ bool IsSplit() const {
-    return Size::kConsumers == 1 && plan.splits > 1;
+    return Config::kConsumers == 1 && plan.splits > 1;
   }
 
   __device__ __forceinline__ int SplitBits() const {
@@ -137,7 +139,7 @@ class Pipeline {
 
   // This block's, along the depth.
   __device__ __forceinline__ Range Steps() const {
-    return ShareOf(CeilDiv(plan.gemm.depth, kStepDepth));
+    return ShareOf(CeilDiv(plan.gemm.depth, Config::kStepDepth));
   }
 
   // The sequel is one step deep, and its steps run along the columns.
@@ -151,12 +153,26 @@ class Pipeline {
   }
 
   __device__ __forceinline__ std::byte* StageWeights(int block) const {
-    return shared + stage.index * plan.layout.stage_bytes + block * kBlockBytes;
+    return shared + stage.index * plan.layout.stage_bytes +
+           block * Config::kWeightBlockBytes;
   }
 
   __device__ __forceinline__ std::byte* StageRows() const {
-    return StageWeights(Size::kConsumers == 1 ? plan.layout.weight_blocks
-                                              : WeightBlocks());
+    return StageWeights(Config::kConsumers == 1 ? plan.layout.weight_blocks
+                                                : WeightBlocks());
+  }
+
+  __device__ __forceinline__ int RowLinesBytes() const {
+    return plan.tiling.rows * kLineBytes;
+  }
+
+  __device__ __forceinline__ std::byte* StageScales(int block) const {
+    return StageWeights(0) + plan.layout.scales_offset +
+           block * Config::kBlockScaleBytes;
+  }
+
+  __device__ __forceinline__ float* StageRowScales() const {
+    return reinterpret_cast<float*>(StageScales(WeightBlocks()));
   }
 
   __device__ __forceinline__ TileRows Rows() const {

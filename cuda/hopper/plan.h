@@ -6,26 +6,11 @@
 #include <cuda.h>
 
 #include "cuda/gemm.h"
+#include "cuda/hopper/config.h"
 #include "cuda/tiles.cuh"
 
 namespace jax_moe::gpu::hopper {
 
-// Each consumer is four warps that multiply two weight blocks by a tile's rows.
-// For many rows a group: 192 sums a thread is what its 232 registers hold.
-struct Wide {
-  static constexpr int kConsumers = 2;
-  static constexpr int kMaxRows = 192;
-  static constexpr int kBlocksPerSm = 1;
-};
-
-// For few. Half an SM, so the next kernel fetches weights in the other half.
-struct Narrow {
-  static constexpr int kConsumers = 1;
-  static constexpr int kMaxRows = 64;
-  static constexpr int kBlocksPerSm = 2;
-};
-
-inline constexpr int kStepDepth = 64;  // One line of 16-bit values.
 inline constexpr int kMaxStages = 8;
 inline constexpr int kTileSlots = 4;
 inline constexpr int kPrefetchUnit = 4096;  // Bytes.
@@ -35,11 +20,13 @@ inline constexpr int kRowPairBytes = 2 * 2 * kBlockColumns * sizeof(float);
 
 // Shared memory holds the stages, a staging block for each consumer, the
 // cluster's sums, the tile slots' rows and the barriers, in that order. A stage
-// is the weight blocks, then the rows.
+// is the weight blocks, the rows a line at a time, the weights' scales and the
+// rows'.
 struct Layout {
   int stages;
   int weight_blocks;  // In a stage.
   int stage_bytes;
+  int scales_offset;  // In a stage.
   int staging_offset;
   int sums_offset;
   int rows_offset;
@@ -60,6 +47,8 @@ struct Plan {
   int claim_step;  // In a tile's last pass, where the next is claimed; or -1.
   // Of weights, which each block fetches to L2 while the slots are sorted.
   int opening_bytes;
+  int opening_pieces;  // In a matrix; zero to fetch the start of the stack.
+  int prefetch_scales;
   bool store_by_tma;
   bool read_once;  // No other tile is likely to want these weights.
   // The consumers take passes in turn, so that one multiplies while the other
@@ -67,15 +56,18 @@ struct Plan {
   bool take_turns;
 };
 
-// Whether TMA can address a stack of 16-bit values.
-bool CanMap(const Matrices& matrices);
+// Whether TMA can address a stack whose strides are in units of so many bytes.
+bool CanMap(const Matrices& matrices, int unit_bytes);
 
 bool Supports(const Gemm& gemm);
 
+// Whether the tensor cores set the pace, and not the memory.
+bool IsBoundByProducts(const Device& device, const Gemm& gemm);
+
 void Run(Chain& chain, const Gemm& gemm);
 
-// Compiled apart, one element type a file.
-template <typename T, typename Size>
+// Compiled apart, one element type or code a file.
+template <typename T, typename Config>
 void Launch(Chain& chain, const Grid& grid, const Plan& plan);
 
 }  // namespace jax_moe::gpu::hopper

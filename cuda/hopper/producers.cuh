@@ -9,13 +9,14 @@
 #include "cuda/async_copy.cuh"
 #include "cuda/elements.cuh"
 #include "cuda/hopper/pipeline.cuh"
+#include "cuda/hopper/scales.cuh"
 #include "cute/arch/copy_sm90_tma.hpp"
 
 namespace jax_moe::gpu::hopper {
 
 // One warp.
-template <typename Size>
-__device__ __forceinline__ void Schedule(Pipeline<Size>& pipe) {
+template <typename Config>
+__device__ __forceinline__ void Schedule(Pipeline<Config>& pipe) {
   const Plan& plan = pipe.plan;
   Control& control = pipe.control;
   TileCursor cursor(plan.gemm.groups, plan.tiling);
@@ -29,6 +30,7 @@ __device__ __forceinline__ void Schedule(Pipeline<Size>& pipe) {
       continue;
     }
     if (!found) tile.rows = 0;
+    if (Config::kScaled && found) PrefetchScales(pipe, tile);
     control.tile_empty[pipe.slot.index].wait(pipe.slot.phase ^ 1);
     cursor.ListRows(plan.gemm, tile, pipe.Rows());
     if (Lane() == 0) control.tiles[pipe.slot.index] = tile;
@@ -46,13 +48,20 @@ __device__ __forceinline__ void Schedule(Pipeline<Size>& pipe) {
   }
 }
 
-// One thread.
-__device__ __forceinline__ void PrefetchWeights(const Gemm& gemm, int bytes) {
+// One thread. Where some experts are likely to go unused, a slot names one.
+__device__ __forceinline__ void PrefetchWeights(const Plan& plan) {
+  const Gemm& gemm = plan.gemm;
   const Matrices& stack = gemm.weights[0];
-  const int64_t layer =
-      HeldExperts(gemm.groups.window).Matrix(0) * stack.matrix_stride * 2;
-  const std::byte* share = static_cast<const std::byte*>(stack.data) + layer +
-                           int64_t{blockIdx.x} * bytes;
+  const HeldExperts held(gemm.groups.window);
+  const int64_t matrix_bytes = stack.matrix_stride * gemm.WeightUnitBytes();
+  const int bytes = plan.opening_bytes;
+  const bool by_slot = plan.opening_pieces > 0;
+  const int expert =
+      by_slot ? held.Find(gemm.groups.ids[blockIdx.x % gemm.groups.rows]) : 0;
+  if (expert < 0) return;
+  const int64_t piece = by_slot ? blockIdx.x % plan.opening_pieces : blockIdx.x;
+  const std::byte* share = static_cast<const std::byte*>(stack.data) +
+                           held.Matrix(expert) * matrix_bytes + piece * bytes;
 #pragma unroll 1
   for (int at = 0; at < bytes; at += kPrefetchUnit) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(share + at),
@@ -60,8 +69,8 @@ __device__ __forceinline__ void PrefetchWeights(const Gemm& gemm, int bytes) {
   }
 }
 
-template <bool kTransposed, typename Size>
-__device__ __forceinline__ void LoadWeightBlock(Pipeline<Size>& pipe,
+template <bool kTransposed, typename Config>
+__device__ __forceinline__ void LoadWeightBlock(Pipeline<Config>& pipe,
                                                 const CUtensorMap& map,
                                                 int block, const Tile& tile,
                                                 int k, int column,
@@ -76,8 +85,8 @@ __device__ __forceinline__ void LoadWeightBlock(Pipeline<Size>& pipe,
 }
 
 // One thread.
-template <bool kTransposed, typename Size>
-__device__ __forceinline__ void LoadWeightStep(Pipeline<Size>& pipe,
+template <bool kTransposed, typename Config>
+__device__ __forceinline__ void LoadWeightStep(Pipeline<Config>& pipe,
                                                const Tile& tile, bool last_pass,
                                                int step, Barrier& full) {
   const Plan& plan = pipe.plan;
@@ -88,18 +97,19 @@ __device__ __forceinline__ void LoadWeightStep(Pipeline<Size>& pipe,
       CeilDiv<unsigned>(plan.gemm.output.columns - tile.column, kBlockColumns)
           << gated,
       pipe.WeightBlocks());
-  full.arrive_and_expect_tx(blocks * kBlockBytes);
+  full.arrive_and_expect_tx(blocks * Config::kWeightBlockBytes);
 #pragma unroll
-  for (int block = 0; block < 2 * Size::kConsumers; ++block) {
+  for (int block = 0; block < 2 * Config::kConsumers; ++block) {
     if (block >= blocks) break;
-    LoadWeightBlock<kTransposed>(pipe, plan.weight_maps[block & gated], block,
-                                 tile, step * kStepDepth,
-                                 pipe.BlockColumn(tile, block), full);
+    LoadWeightBlock<kTransposed>(
+        pipe, plan.weight_maps[block & gated], block, tile,
+        step * Config::kWeightLineBytes / (Config::kScaled ? 1 : 2),
+        pipe.BlockColumn(tile, block), full);
   }
 }
 
-template <bool kTransposed, typename Size>
-__device__ __forceinline__ void LoadSequelStep(Pipeline<Size>& pipe,
+template <bool kTransposed, typename Config>
+__device__ __forceinline__ void LoadSequelStep(Pipeline<Config>& pipe,
                                                const Tile& tile, int step,
                                                Barrier& full) {
   full.arrive_and_expect_tx(2 * kBlockBytes);
@@ -111,8 +121,8 @@ __device__ __forceinline__ void LoadSequelStep(Pipeline<Size>& pipe,
   }
 }
 
-template <bool kTransposed, typename Size>
-__device__ __forceinline__ void LoadWeights(Pipeline<Size>& pipe) {
+template <bool kTransposed, typename Config>
+__device__ __forceinline__ void LoadWeights(Pipeline<Config>& pipe) {
   pipe.ForPasses([&](const Tile& tile, bool last) {
     pipe.FillStages(pipe.Steps(), [&](int step, Barrier& full) {
       LoadWeightStep<kTransposed>(pipe, tile, last, step, full);
@@ -122,20 +132,25 @@ __device__ __forceinline__ void LoadWeights(Pipeline<Size>& pipe) {
 
 // One thread. The last box may bring rows of the next group: each row's sums
 // are its own, and theirs are not stored.
-template <typename Size>
-__device__ __forceinline__ void LoadAdjacentRows(Pipeline<Size>& pipe) {
+template <typename Config>
+__device__ __forceinline__ void LoadAdjacentRows(Pipeline<Config>& pipe) {
   const Plan& plan = pipe.plan;
   pipe.ForPasses([&](const Tile& tile, bool) {
     const int rows = RoundUp(tile.rows, plan.row_box);
     pipe.FillStages(pipe.Steps(), [&](int step, Barrier& full) {
-      full.arrive_and_expect_tx(rows * kLineBytes);
+      full.arrive_and_expect_tx(rows * Config::kRowLines * kLineBytes);
 #pragma unroll 1
       for (int row = 0; row < rows; row += plan.row_box) {
-        cute::SM90_TMA_LOAD_2D::copy(
-            &plan.row_map, reinterpret_cast<uint64_t*>(&full),
-            static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-            pipe.StageRows() + row * kLineBytes, step * kStepDepth,
-            tile.row + row);
+#pragma unroll
+        for (int line = 0; line < Config::kRowLines; ++line) {
+          cute::SM90_TMA_LOAD_2D::copy(
+              &plan.row_map, reinterpret_cast<uint64_t*>(&full),
+              static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+              pipe.StageRows() + line * pipe.RowLinesBytes() + row * kLineBytes,
+              (step * Config::kRowLines + line) *
+                  (8 * kLineBytes / Config::kRowBits),
+              tile.row + row);
+        }
       }
     });
   });
@@ -144,22 +159,23 @@ __device__ __forceinline__ void LoadAdjacentRows(Pipeline<Size>& pipe) {
 // kGatherThreads threads, eight to a line. Each takes runs of four rows, whose
 // tokens are one load: three warps must keep pace with the tensor cores.
 // One of them loads the weights too.
-template <bool kTransposed, typename Size>
-__device__ __forceinline__ void GatherRows(Pipeline<Size>& pipe, int thread) {
+template <bool kTransposed, typename Config>
+__device__ __forceinline__ void GatherRows(Pipeline<Config>& pipe, int thread) {
   constexpr int kRun = 4, kPassRows = kGatherThreads / 8 * kRun;
   const Gemm& gemm = pipe.plan.gemm;
   const int line = thread / 8 * kRun, pack = thread % 8;
   const bool last_warp = FromLane(0, thread) ==
                          kGatherThreads - kWarpSize;  // It has the fewest rows.
-  const uint32_t row_bytes = 2 * gemm.rows.stride;
+  const uint32_t stride_bytes = 2 * gemm.rows.stride,
+                 row_bytes = Config::kRowBits == 8 ? gemm.depth : stride_bytes;
   pipe.ForPasses([&](const Tile& tile, bool last) {
     const uint4* runs =
         reinterpret_cast<const uint4*>(pipe.Rows().tokens + line);
     pipe.FillStages(pipe.Steps(), [&](int step, Barrier& full) {
       if (last_warp && cute::elect_one_sync())
         LoadWeightStep<kTransposed>(pipe, tile, last, step, full);
-      const uint32_t offset = step * kLineBytes + pack * kPackBytes;
-      const bool beyond = offset >= row_bytes;
+      const uint32_t offset =
+          step * Config::kRowLines * kLineBytes + pack * kPackBytes;
       const std::byte* source =
           static_cast<const std::byte*>(gemm.rows.data) + offset;
       asm("" : "+l"(source));  // Or the sum is redone for each row.
@@ -167,16 +183,21 @@ __device__ __forceinline__ void GatherRows(Pipeline<Size>& pipe, int thread) {
           SharedAddress(pipe.StageRows()) + Swizzled(line, pack);
       const int rows = tile.rows - line;
 #pragma unroll
-      for (int first = 0; first < Size::kMaxRows; first += kPassRows) {
+      for (int first = 0; first < Config::kMaxRows; first += kPassRows) {
         if (first >= rows) break;
         const uint4 run = runs[first / kRun];
         const uint32_t tokens[kRun] = {run.x, run.y, run.z, run.w};
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
           if (first + i >= rows) continue;
-          CopyOrZeros<kPackBytes>(
-              (target ^ i * kPackBytes) + (first + i) * kLineBytes,
-              source + uint64_t{tokens[i]} * row_bytes, beyond);
+#pragma unroll
+          for (int j = 0; j < Config::kRowLines; ++j) {
+            CopyOrZeros<kPackBytes>(
+                (target ^ i * kPackBytes) + (first + i) * kLineBytes +
+                    j * pipe.RowLinesBytes(),
+                source + uint64_t{tokens[i]} * stride_bytes + j * kLineBytes,
+                offset + j * kLineBytes >= row_bytes);
+          }
         }
       }
       cutlass::arch::cpasync_barrier_arrive_noinc(

@@ -38,14 +38,39 @@ class Lines {
   uint32_t start_;
 };
 
-template <typename Instruction, int kChunks, size_t... kIndex>
-__device__ __forceinline__ void Issue(uint64_t weights, uint64_t rows,
-                                      Chunk (&sums)[kChunks], bool accumulate,
-                                      std::index_sequence<kIndex...>) {
-  Instruction::fma(weights, rows,
-                   sums[kIndex / Chunk::kSize].at[kIndex % Chunk::kSize]...,
-                   accumulate ? cute::SM90::GMMA::ScaleOut::One
-                              : cute::SM90::GMMA::ScaleOut::Zero);
+template <typename T>
+using Element = std::conditional_t<std::is_same_v<T, __half>, cute::half_t,
+                                   cute::bfloat16_t>;
+
+template <int kChunks, int kDepth>
+using Shape =
+    cute::Shape<cute::_64, cute::Int<kChunks * kChunkRows>, cute::Int<kDepth>>;
+
+// With the weights in registers.
+template <typename T, int kChunks>
+using RegisterInstruction =
+    decltype(cute::SM90::GMMA::rs_op_selector<Element<T>, Element<T>, float,
+                                              Shape<kChunks, 16>>());
+
+template <Code kCode, int kChunks,
+          typename Byte = std::conditional_t<kCode == Code::kInt8, int8_t,
+                                             cute::float_e4m3_t>>
+using ByteInstruction =
+    decltype(cute::SM90::GMMA::ss_op_selector<
+             Byte, Byte,
+             std::conditional_t<kCode == Code::kInt8, int32_t, float>,
+             Shape<kChunks, 32>>());
+
+// `operands` are the weights, then the rows.
+template <typename Instruction, typename Sum, typename... Operand>
+__device__ __forceinline__ void Issue(Sum* sums, bool accumulate,
+                                      const Operand&... operands) {
+  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    Instruction::fma(operands..., sums[kIndex]...,
+                     accumulate ? cute::SM90::GMMA::ScaleOut::One
+                                : cute::SM90::GMMA::ScaleOut::Zero);
+  }(std::make_index_sequence<
+      std::extent_v<typename Instruction::CRegisters>>());
 }
 
 // Starts one step's products for both blocks and the first kUsed chunks. A line
@@ -55,12 +80,8 @@ __device__ __forceinline__ void MultiplyStep(Lines weights, Lines rows,
                                              bool accumulate,
                                              Sums<kChunks>& sums) {
   using cute::SM90::GMMA::Major;
-  using Element = std::conditional_t<std::is_same_v<T, __half>, cute::half_t,
-                                     cute::bfloat16_t>;
-  using Shape =
-      cute::Shape<cute::_64, cute::Int<kUsed * kChunkRows>, cute::_16>;
   using Instruction = decltype(cute::SM90::GMMA::ss_op_selector<
-                               Element, Element, float, Shape,
+                               Element<T>, Element<T>, float, Shape<kUsed, 16>,
                                kTransposed ? Major::K : Major::MN, Major::K>());
   static_assert(std::extent_v<typename Instruction::CRegisters> ==
                 kUsed * Chunk::kSize);
@@ -71,12 +92,11 @@ __device__ __forceinline__ void MultiplyStep(Lines weights, Lines rows,
 #pragma unroll
     for (int block = 0; block < 2; ++block) {
       Issue<Instruction>(
+          sums.block[block][0].at, accumulate || k > 0,
           weights.Descriptor(
               block * kBlockBytes +
               k * (kTransposed ? kDepthBytes : kDepth * kLineBytes)),
-          rows.Descriptor(k * kDepthBytes), sums.block[block],
-          accumulate || k > 0,
-          std::make_index_sequence<kUsed * Chunk::kSize>());
+          rows.Descriptor(k * kDepthBytes));
     }
   }
   cute::warpgroup_commit_batch();

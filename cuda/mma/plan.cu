@@ -46,14 +46,16 @@ int StagedColumns(const Gemm& gemm) {
 }
 
 bool MayBeThin(const Gemm& gemm) {
-  return gemm.dtype != DType::kF32 || !gemm.full_precision;
+  return !gemm.quantized() &&
+         (gemm.dtype != DType::kF32 || !gemm.full_precision);
 }
 
 // Shallow tiles store whole packs, with a factor at most to apply.
 bool IsShallow(const Gemm& gemm, const Extent& extent) {
   return extent.depth <= kMaxShallowDepth && SizeOf(gemm.dtype) == 2 &&
-         !gemm.output.is_float && !gemm.transform.activated &&
-         !gemm.transform.bias[0].data && extent.alignment % kPackBytes == 0;
+         !gemm.quantized() && !gemm.output.is_float &&
+         !gemm.transform.activated && !gemm.transform.bias[0].data &&
+         extent.alignment % kPackBytes == 0;
 }
 
 enum class Kind { kStaged, kThin, kShallow };
@@ -171,7 +173,8 @@ void Launch(Chain& chain, Plan& plan, const Extent& extent,
     if (choice.tiling.rows == Short::kMaxRows)
       return LaunchStaged<T, Short>(chain, grid(Short()), plan);
     if constexpr (sizeof(T) == 2) {
-      if (ChooseKernel(chain.device()).kernel == kWgmma)
+      if (ChooseKernel(chain.device()).kernel == kWgmma &&
+          !plan.gemm.quantized())
         return LaunchStagedOnWgmma<T>(chain, grid(Tall()), plan);
     }
     LaunchStaged<T, Tall>(chain, grid(Tall()), plan);

@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "cuda/epilogue.cuh"
+#include "cuda/mma/decode.cuh"
 #include "cuda/mma/jobs.cuh"
 #include "cuda/mma/loads.cuh"
 #include "cuda/mma/multiply.cuh"
@@ -53,7 +54,7 @@ struct OnMmaSync {
   }
 };
 
-template <typename T, typename Size, typename Math>
+template <typename T, typename Size, typename Math, bool kQuantized>
 __device__ __forceinline__ void Multiply(const Gemm& gemm, const Job<T>& job,
                                          const int (&columns)[2],
                                          const int* sources, std::byte* shared,
@@ -66,10 +67,18 @@ __device__ __forceinline__ void Multiply(const Gemm& gemm, const Job<T>& job,
     return shared + step % Size::kStages * Size::kStageBytes;
   };
   const auto load_weights = [&](int step) {
+    if constexpr (kQuantized) {
+      WithCode(gemm.encodings[0].code,
+               [&]<Code kCode>(std::integral_constant<Code, kCode>) {
+                 DecodeBlocks<T, kCode>(gemm, job.tile.matrix, columns,
+                                        step * kLineValues<T>, stage(step));
+               });
+    } else {
 #pragma unroll
-    for (int block = 0; block < 2; ++block)
-      LoadWeights(operands, gemm.transposed, block, columns[block],
-                  step * kLineValues<T>, stage(step));
+      for (int block = 0; block < 2; ++block)
+        LoadWeights(operands, gemm.transposed, block, columns[block],
+                    step * kLineValues<T>, stage(step));
+    }
   };
   const auto load_rows = [&](int step) {
     LoadRows<T, Size::kChunks>(operands, rows, sources, step * kLineValues<T>,
@@ -97,14 +106,15 @@ __device__ __forceinline__ void Multiply(const Gemm& gemm, const Job<T>& job,
   __syncthreads();  // The stages are free.
 }
 
-template <typename T, typename Size, typename Math>
+template <typename T, typename Size, typename Math, bool kQuantized>
 __device__ __forceinline__ void RunPass(const Gemm& gemm, const Job<T>& job,
                                         int column, const TileRows& rows,
                                         const int* sources, std::byte* shared) {
   const int blocks = gemm.transform.gated ? 1 : 2;
   const int columns[2] = {column, column + (blocks - 1) * kBlockColumns};
   Sums<Size::kChunks> sums = {};
-  Multiply<T, Size, Math>(gemm, job, columns, sources, shared, sums);
+  Multiply<T, Size, Math, kQuantized>(gemm, job, columns, sources, shared,
+                                      sums);
   const int warp_column = threadIdx.x / kWarpSize * kWarpColumns;
   const Placement place = {
       job.tile, rows, {columns[0] + warp_column, columns[1] + warp_column}};
@@ -130,7 +140,7 @@ __device__ __forceinline__ void RunPass(const Gemm& gemm, const Job<T>& job,
   }
 }
 
-template <typename T, typename Size, typename Math>
+template <typename T, typename Size, typename Math, bool kQuantized = false>
 __global__ void __launch_bounds__(kGroupThreads)
     StagedKernel(const __grid_constant__ Plan plan) {
   extern __shared__ __align__(kSwizzleBytes) std::byte shared[];
@@ -140,13 +150,16 @@ __global__ void __launch_bounds__(kGroupThreads)
         for (int column = job.tile.column, end = job.EndColumn(plan.tiling);
              column < end; column += plan.tiling.pass_columns) {
           if (column > job.tile.column) __syncthreads();
-          RunPass<T, Size, Math>(plan.gemm, job, column, rows, sources, shared);
+          RunPass<T, Size, Math, kQuantized>(plan.gemm, job, column, rows,
+                                             sources, shared);
         }
       });
 }
 
 template <typename T, typename Size>
 void LaunchStaged(Chain& chain, const Grid& grid, const Plan& plan) {
+  if (plan.gemm.quantized())
+    return chain.Launch<StagedKernel<T, Size, OnMmaSync<T>, true>>(grid, plan);
   chain.Launch<StagedKernel<T, Size, OnMmaSync<T>>>(grid, plan);
 }
 

@@ -1,0 +1,16 @@
+#include "cuda/hopper/kernel.cuh"
+
+namespace jax_moe::gpu::hopper {
+
+using Narrow = Config<kNarrow, Operands::kDecoded, Code::kInt8>;
+using Wide = Config<kWide, Operands::kDecoded, Code::kInt8>;
+using Bytes = Config<kWide, Operands::kBytes, Code::kInt8>;
+
+template void Launch<__nv_bfloat16, Narrow>(Chain&, const Grid&, const Plan&);
+template void Launch<__nv_bfloat16, Wide>(Chain&, const Grid&, const Plan&);
+template void Launch<__nv_bfloat16, Bytes>(Chain&, const Grid&, const Plan&);
+template void Launch<__half, Narrow>(Chain&, const Grid&, const Plan&);
+template void Launch<__half, Wide>(Chain&, const Grid&, const Plan&);
+template void Launch<__half, Bytes>(Chain&, const Grid&, const Plan&);
+
+}  // namespace jax_moe::gpu::hopper
