@@ -17,6 +17,7 @@ def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("tables", nargs="+", type=Path)
     flags.add_argument("--out", type=Path, required=True)
+    flags.add_argument("--only", nargs="+", help="the contenders to draw; by default all")
     args = flags.parse_args()
 
     curves: dict[str, dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
@@ -25,9 +26,11 @@ def main() -> None:
         ceilings = Ceilings(**record["ceilings"])
         for cell in (cell for cell in record["cells"] if cell["skew"] == USUAL_SKEW):
             floor = ceilings.floor(Work(cell["flops"], cell["bytes"]))
+            panel = " ".join(filter(None, [cell["layer"], cell.get("format")]))
+            panel += " with activations" * cell.get("activations", False)
             for name, result in cell.items():
-                if isinstance(result, dict):
-                    curves[cell["layer"]][name][cell["tokens"]] = result["seconds"] / floor
+                if isinstance(result, dict) and name in (args.only or cell):
+                    curves[panel][name][cell["tokens"]] = result["seconds"] / floor
 
     across = min(PANELS_ACROSS, len(curves))
     down = -(-len(curves) // across)
@@ -36,11 +39,13 @@ def main() -> None:
     lines = {}
     for index, (layer, contenders) in enumerate(curves.items()):
         axes = figure.add_subplot(down, across, index + 1, title=layer, xscale="log")
+        if max(max(points.values()) for points in contenders.values()) > 10:
+            axes.set_yscale("log")
         axes.axhline(1, color="0.7", linewidth=1)
         for name, points in contenders.items():
             tokens, ratios = zip(*sorted(points.items()), strict=True)
             (lines[name],) = axes.plot(tokens, ratios, f".-C{names.index(name)}")
-    figure.legend(lines.values(), lines, loc="outside upper center", ncols=len(lines))
+    figure.legend(lines.values(), lines, loc="outside upper center", ncols=2 * across)
     figure.supxlabel(f"tokens ({ceilings.machine})")
     figure.supylabel("time / floor")
     figure.savefig(args.out, dpi=80)
