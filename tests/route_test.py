@@ -39,6 +39,8 @@ CASES = {
     "one_expert_with_bias": (5, 1, 1, F32, True, {}),
     "k_is_e": (33, 70, 70, F32, False, {}),
     "33_experts": (5000, 33, 3, BF16, False, {"scale": -0.5}),
+    "24_experts": (70, 24, 5, F16, False, {"renormalize": False, "scale": 2.0}),
+    "256_experts": (70, 256, 8, BF16, False, {}),
     "most_experts": (3, 16384, 4, F32, False, {}),
 } | {
     f"{score}_{renormalize=}_{biased=}": (
@@ -129,4 +131,5 @@ class RouteTest(parameterized.TestCase):
         logits[1, ::2] = -0.0
         ids, weights = run(kernel, logits, 40, **options)
         np.testing.assert_array_equal(ids, [range(40)] * 2)
+        np.testing.assert_array_equal(run(kernel, logits, 7, **options)[0], [range(7)] * 2)
         np.testing.assert_allclose(weights, 1 / 40, rtol=1e-5)
