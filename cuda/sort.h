@@ -19,9 +19,9 @@ struct SortedSlots {
 
   int slots;
   int experts;
-  int slots_per_block;
   int blocks;
-  int32_t* block_sizes;    // [blocks, experts]
+  int slots_per_block;
+  int32_t* block_sizes;    // [blocks / 4, experts, 4], in room for [slots].
   int32_t* sizes;          // [experts]
   int32_t* row_slot;       // [slots]
   int32_t* slot_row;       // [slots]
