@@ -174,7 +174,10 @@ void Backend::Moe(cudaStream_t stream, const MoeProblem& problem, void* base) {
 
   CombineRows(chain, shape,
               {groups, scratch.outputs.data, scratch.outputs.stride,
-               weigh_in_sum ? weights : nullptr, shape.output, problem.y});
+               weigh_in_sum ? weights : nullptr, shape.output, problem.y,
+               scratch.activations.data,
+               shape.tokens * shape.top_k * scratch.activations.stride *
+                   SizeOf(shape.dtype)});
 }
 
 }  // namespace jax_moe::gpu
