@@ -26,6 +26,9 @@ SHAPES = {
     "4099": ((9, 4099), F32),
     "32768": ((140, 32768), BF16),
     "beyond_the_cache": ((70_003, 64), BF16),
+    "two_packs_a_lane": ((9001, 88), F16),
+    "three_packs_a_lane": ((3001, 200), BF16),
+    "a_cluster_a_row": ((300, 20_001), F32),
     "no_rows": ((0, 5), F32),
 }
 
