@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -40,12 +40,9 @@ def one_layer(cell: MoeCell, format: str, activations: bool) -> jax_moe.Experts:
 def model(x: Array, layers: Sequence[Any], ids: Sequence[Array], weights: Array) -> Array:
     """A step for each of `ids`, going round the layers."""
     for step, own in enumerate(ids):
-        x += 0.125 * jax_moe.moe(x, layers[step % len(layers)], own, weights)
+        y = jax_moe.moe(x, layers[step % len(layers)], own, weights)
+        x = jnp.clip(x + 0.125 * y, -4, 4)
     return x
-
-
-def seconds(function: Callable[[], Any]) -> float:
-    return seconds_per_call(lambda: jax.block_until_ready(function()), lambda: None)
 
 
 class Stack:
@@ -58,7 +55,9 @@ class Stack:
         copies, arrays = math.ceil(COLD_BYTES["cpu"] / bytes_of(whole)), jax.device_get(whole)
         self.on_cpu = [jax.device_put(arrays, self.cpu, may_alias=False) for _ in range(copies)]
         device = jax.sharding.SingleDeviceSharding(self.gpu, memory_kind="device")
-        self.copy_seconds = seconds(lambda: jax.device_put(self.layers[0].host, device))
+        self.copy_seconds = seconds_per_call(
+            lambda: jax.block_until_ready(jax.device_put(self.layers[0].host, device)), lambda: None
+        )
 
     def keep_on_gpu(self, count: int) -> None:
         for i, layer in enumerate(self.layers):
@@ -71,8 +70,14 @@ class Stack:
         x = draw(Random((cell.tokens, cell.sizes.hidden), PLAIN))
 
         def step_seconds(layers: Sequence[Any], ids: np.ndarray, device: Any) -> float:
-            on_device = jax.device_put((x, list(ids), weights[0]), device)
-            return seconds(lambda: model(on_device[0], layers, *on_device[1:])) / steps
+            """Each call takes the last one's result, and is enqueued ahead, as in decoding."""
+            tokens, *routing = jax.device_put((x, list(ids), weights[0]), device)
+
+            def launch() -> None:
+                nonlocal tokens
+                tokens = model(tokens, layers, *routing)
+
+            return seconds_per_call(launch, lambda: tokens.block_until_ready()) / steps
 
         # In turns, as a host's speed drifts.
         sides = (self.layers, ids, self.gpu), (self.on_cpu, np.where(ids < hot, -1, ids), self.cpu)

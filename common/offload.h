@@ -6,6 +6,7 @@
 #define JAX_MOE_COMMON_OFFLOAD_H_
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
@@ -16,8 +17,14 @@
 
 namespace jax_moe {
 
-// The CPU's time for an expert is `read + rows * row`, where its copy takes 1.
+// The CPU's time to read an expert and to multiply a row by it, where the
+// expert's copy takes 1.
 struct CpuCost {
+  // Reading and arithmetic mostly overlap.
+  JAX_MOE_INLINE float Of(int rows) const {
+    return sqrtf(read * read + (rows * row) * (rows * row));
+  }
+
   float read;
   float row;
 };
@@ -76,15 +83,15 @@ JAX_MOE_INLINE int StreamRank(const OffloadProblem& problem,
                               const int32_t* rows, int expert) {
   const int own = rows[expert];
   if (own == 0) return -1;
-  int busier = 0, kept = 0, kept_rows = 0;
+  int busier = 0;
+  float cpu = 0;  // Never less for a busier expert, so ranks have no gaps.
   for (int other = 0; other < problem.all.shape.experts; ++other) {
     if (rows[other] > own || (rows[other] == own && other < expert)) {
       ++busier;
     } else if (rows[other] > 0) {
-      ++kept, kept_rows += rows[other];
+      cpu += problem.cost.Of(rows[other]);
     }
   }
-  const float cpu = kept * problem.cost.read + kept_rows * problem.cost.row;
   return cpu > busier + 1 && busier < problem.chunks.experts() ? busier : -1;
 }
 

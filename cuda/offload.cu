@@ -30,10 +30,9 @@ constexpr int kPacksInFlight = 4;  // A thread's.
 __device__ int64_t GridThread() { return blockIdx.x * kThreads + threadIdx.x; }
 __device__ int GridThreads() { return gridDim.x * kThreads; }
 
-// Blocks for `bytes` that cross the link.
-int LinkBlocks(int64_t bytes) {
+int BlocksFor(int64_t bytes, int most) {
   return std::min<int64_t>(
-      CeilDiv(bytes, kThreads * kPacksInFlight * kPackBytes), kLinkBlocks);
+      CeilDiv(bytes, kThreads * kPacksInFlight * kPackBytes), most);
 }
 
 template <typename Word>
@@ -97,9 +96,10 @@ __global__ void __launch_bounds__(kThreads)
   CopyWords<uint32_t>(&exchange.mailbox->request, &request,
                       sizeof(request) / 4);
   if (GridThread() == 0) *letter.layer = all.layer ? *all.layer : 0;
+  // From the last thread down: with one token, these have nothing to copy.
   bool any = false;
-  for (int64_t slot = GridThread(); slot < shape.tokens * shape.top_k;
-       slot += GridThreads()) {
+  for (int64_t slot = GridThreads() - 1 - GridThread();
+       slot < shape.tokens * shape.top_k; slot += GridThreads()) {
     any |= scratch.Send(all, placement, slot, letter);
   }
   exchange.Post(any);
@@ -205,9 +205,10 @@ class Layer {
       }
     }
     if (streams()) StartStream();
-    Launch<Post>(stream_, LinkBlocks(shape_.tokens * shape_.hidden * sizeof(T)),
-                 problem_, letter_.Request(problem_.all), scratch_, letter_,
-                 exchange_);
+    Launch<Post>(
+        stream_,
+        BlocksFor(shape_.tokens * shape_.hidden * sizeof(T), kLinkBlocks),
+        problem_, letter_.Request(problem_.all), scratch_, letter_, exchange_);
     // Even after a failure, the worker and the copies must end before XLA frees
     // anything.
     try {
@@ -270,10 +271,10 @@ class Layer {
 
   template <typename Part>
   void Finish(const Part* part) {
-    Launch<Collect<T, Part>>(stream_, LinkBlocks(outputs() * sizeof(T)),
-                             static_cast<T*>(problem_.all.y), part,
-                             static_cast<const T*>(letter_.y), outputs(),
-                             exchange_);
+    Launch<Collect<T, Part>>(
+        stream_, BlocksFor(outputs() * sizeof(T), CurrentDevice().sms),
+        static_cast<T*>(problem_.all.y), part, static_cast<const T*>(letter_.y),
+        outputs(), exchange_);
   }
 
   const cudaStream_t stream_;

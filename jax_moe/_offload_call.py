@@ -22,7 +22,7 @@ if "cuda" in _native.MODULES:
     _native.MODULES["cuda"].connect_worker(_CPU.open_mailbox)
 
 # Fixed estimates. Where an expert runs decides its rounding, which no timing may change.
-_THREAD_BYTES, _MEMORY_BYTES = 9e9, 200e9
+_THREAD_BYTES, _MEMORY_BYTES = 8e9, 200e9
 _THREAD_FLOPS = {"amx": 450e9, "avx512_bf16": 100e9, "avx512": 50e9, "avx2": 25e9}
 _LEAST_FLOPS = 5e9
 # A chunk's copy takes long enough to hide the launches of the one before.
@@ -93,7 +93,7 @@ def plan(link_bytes: float | None, tokens: Tokens, placed: Placed) -> Plan:
     read_cost = link_bytes / min(info["threads"] * _THREAD_BYTES, _MEMORY_BYTES)
     row_cost = row_flops / (info["threads"] * flops) * link_bytes / size
     # While the CPU waits for memory, a copy only takes bandwidth from it.
-    if read_cost <= 1 and max(slots / count, 1) * row_cost < read_cost:
+    if read_cost <= 1 and max(slots / count, 1) * row_cost < read_cost / 2:
         return in_place
     chunk_size = max(1, min(_CHUNK_BYTES // size, cold))
     return Plan(-(-cold // chunk_size), chunk_size, read_cost, row_cost, patience)
