@@ -134,8 +134,12 @@ class QuantizedLoadTest(OnCpu, CheckpointCase):
     )
     def test_quantize_while_loading_is_quantize_after(self, name, format, block):
         load = functools.partial(jax_moe.load_moe, self.pair(name)[1], 1)
-        during, after = load(quantize=format, quantize_block=block), load()
-        after.quantize(format, block=block)
+        rounds = format == "int4"
+        during, after = (
+            load(quantize=format, quantize_block=block, quantize_activations=rounds),
+            load(),
+        )
+        after.quantize(format, block=block, activations=rounds)
         self.assertEqual(during.options, after.options)
         for own, other in zip(jax.tree.leaves(during), jax.tree.leaves(after), strict=True):
             assert_same_bits(own, other)

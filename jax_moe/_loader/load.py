@@ -36,6 +36,7 @@ def load_moe(
     *,
     quantize: str | None = None,
     quantize_block: Block | None = None,
+    quantize_activations: bool = False,
     revision: str | None = None,
     param_dtype: DTypeLike | None = None,
     sharding: _block.AxisNames | None = None,
@@ -48,6 +49,7 @@ def load_moe(
       layer: Counted from 0, dense layers included. Several give a stack, in that order.
       quantize, quantize_block: The `format` and `block` of `jax_moe.quantize`, for the experts. A
         checkpoint that is quantized stays so, and takes no other.
+      quantize_activations: As in `jax_moe.Experts`.
       revision: For a name: a branch, tag or commit.
       param_dtype: Converts the experts' matrices, which by default keep the checkpoint's dtype.
         For quantized ones, it is the dtype of the computation.
@@ -72,6 +74,7 @@ def load_moe(
         parts = quantized_parts(family, blocks, scheme) if scheme else set()
         scheme = scheme if "experts" in parts else None
         options |= _quantization(files, scheme, quantize, quantize_block)
+        options["quantize_activations"] = quantize_activations
         if scheme:
             options["quantize_shared"] = "shared_expert" in parts or not options.get("shared_size")
         groups = plan(files, family, _block.BlockOptions(**options), blocks, scheme)
