@@ -182,17 +182,18 @@ void Launch(Chain& chain, Plan& plan, const Extent& extent,
 }
 
 // Kernel parameters are the one way for host data to enter a captured graph
-// with no allocation. They may take up 32,764 bytes.
+// with no allocation. A launch takes longer the more there are.
 struct ListPiece {
-  static constexpr int kCapacity = 32'000 / sizeof(ListedProduct);
+  static constexpr int kCapacity = 256;
   ListedProduct entries[kCapacity];
 };
 
-__global__ void StoreList(const __grid_constant__ ListPiece piece, int count,
-                          ListedProduct* target) {
+// A word a thread: a warp reads its parameters one address at a time.
+__global__ void StoreList(const __grid_constant__ ListPiece piece, int words,
+                          uint64_t* target) {
   AdmitSuccessor();
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
-  if (i < count) target[i] = piece.entries[i];
+  if (i < words) target[i] = reinterpret_cast<const uint64_t*>(&piece)[i];
   AwaitPredecessor();
 }
 
@@ -205,10 +206,12 @@ void PlaceList(Chain& chain, const std::vector<ListedProduct>& list,
   }
   for (int first = 0; first < plan.products; first += ListPiece::kCapacity) {
     const int count = std::min(plan.products - first, ListPiece::kCapacity);
+    const int words = count * sizeof(ListedProduct) / sizeof(uint64_t);
     ListPiece piece;
     std::copy_n(&list[first], count, piece.entries);
-    chain.Launch<StoreList>({CeilDiv(count, kWarpSize), kWarpSize}, piece,
-                            count, scratch + first);
+    chain.Launch<StoreList>({CeilDiv(words, kWarpSize), kWarpSize}, piece,
+                            words,
+                            reinterpret_cast<uint64_t*>(scratch + first));
   }
   plan.list = scratch;
   plan.gemm.await_groups = true;
