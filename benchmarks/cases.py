@@ -255,7 +255,10 @@ class LoraCell(Cell):
 
     @property
     def steps(self) -> int:
-        return 32 if self.tokens <= 256 and self.device == "gpu" else 4
+        if self.device != "gpu":
+            return 4
+        # As lists, many adapters are hundreds of arguments, which take the host long to pass.
+        return 32 if self.tokens <= 256 else 16 if self.adapters > 64 else 4
 
     @functools.cached_property
     def ids(self) -> np.ndarray:

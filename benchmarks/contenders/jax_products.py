@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -36,14 +37,13 @@ def ragged(cell: RaggedCell, peer: str) -> Measure:
 def _chain(
     cell: LoraCell, step: Callable[..., Any], inputs: tuple[Any, ...], error: Callable[..., Array]
 ) -> Measure:
-    """Feeds each step's result to the next, so that only two results leave the `jit`."""
+    """Feeds each step's result to the next, so that only two arrays leave the `jit`."""
 
-    def chain(x: Any, *rest: Any) -> tuple[Array, Any]:
-        x = step(x, *rest)
-        first = x[0] if isinstance(x, list) else x
+    def chain(x: Any, *rest: Any) -> tuple[Array, Array]:
+        first = x = step(x, *rest)
         for _ in range(cell.steps - 1):
             x = step(x, *rest)
-        return first, x
+        return jax.tree.leaves(first)[0], jax.tree.leaves(x)[0]
 
     measure = jax_steps.prepare(chain, [inputs], lambda y, *args: error(y[0], *args))
     return scaled(measure, 1 / cell.steps)
