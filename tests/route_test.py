@@ -13,6 +13,7 @@ from harness import BEST, BF16, F16, F32, PLAIN_JAX, normal, on
 ROUTERS = [*BEST, PLAIN_JAX]
 SCORES = {score: score for score in ("softmax", "sigmoid", "sqrt_softplus")}
 GROUPED = {"num_groups": 8, "top_groups": 4}
+BIASED = {"bias": np.zeros(64, F32), **GROUPED}
 MANY = 4001  # Tokens enough that several share a warp on a GPU.
 
 # Tokens, experts, top k, dtype, whether there is a bias, and options.
@@ -41,6 +42,10 @@ CASES = {
     "33_experts": (5000, 33, 3, BF16, False, {"scale": -0.5}),
     "24_experts": (70, 24, 5, F16, False, {"renormalize": False, "scale": 2.0}),
     "256_experts": (70, 256, 8, BF16, False, {}),
+    "kimi_k2": (70, 384, 8, F32, True, {"score": "sigmoid", "scale": 2.8}),
+    "llama4": (70, 16, 1, BF16, False, {"score": "sigmoid", "renormalize": False}),
+    "groups_of_8": (70, 64, 6, F32, False, {"score": "sigmoid", **GROUPED}),
+    "five_groups": (70, 80, 6, F32, True, {"score": "sigmoid", "num_groups": 5, "top_groups": 2}),
     "most_experts": (3, 16384, 4, F32, False, {}),
 } | {
     f"{score}_{renormalize=}_{biased=}": (
@@ -86,7 +91,7 @@ class RouteTest(parameterized.TestCase):
     def test_option_on_many_tokens(self, kernel, case):
         self.check_case(kernel, MANY, *case[1:])
 
-    @on(ROUTERS, {"plain": {}, "grouped": {"bias": np.zeros(64, F32), **GROUPED}})
+    @on(ROUTERS, {"plain": {}, "grouped": BIASED, "sigmoid": {"score": "sigmoid", **BIASED}})
     def test_rows_that_are_not_finite(self, kernel, options):
         clean = normal(np.random.default_rng(0), (MANY, 64), F32)
         logits = clean.copy()
