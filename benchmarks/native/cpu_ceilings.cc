@@ -61,13 +61,16 @@ double ReadBytesPerSecond() {
   return best;
 }
 
-// A kernel of 2 x 2 tiles, cycling through 512 KiB of operands a thread.
+// A kernel of 2 x 2 tiles, cycling through 512 KiB of operands a thread. On a
+// shared host its rate can fall threefold for a while, so this is the best of
+// several runs.
 double AmxFlopsPerSecond() {
 #ifdef __AMX_BF16__
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) != 0) return 0;
-  constexpr size_t kSteps = 4'000'000;
-  const double start = omp_get_wtime();
+  constexpr size_t kSteps = 500'000;
+  constexpr int kRuns = 10;
+  double start = 0, shortest = 1e9;
 #pragma omp parallel
   {
     struct alignas(64) {
@@ -91,22 +94,28 @@ double AmxFlopsPerSecond() {
     // GCC's tile intrinsics do not declare the memory they read.
     asm volatile("" : : "r"(&config), "r"(steps.data()) : "memory");
     _tile_loadconfig(&config);
-    for (size_t i = 0, at = 0; i < kSteps; ++i) {
-      _tile_loadd(4, steps[at].tiles[0], 64);
-      _tile_loadd(6, steps[at].tiles[2], 64);
-      _tile_dpbf16ps(0, 4, 6);
-      _tile_loadd(7, steps[at].tiles[3], 64);
-      _tile_dpbf16ps(1, 4, 7);
-      _tile_loadd(5, steps[at].tiles[1], 64);
-      _tile_dpbf16ps(2, 5, 6);
-      _tile_dpbf16ps(3, 5, 7);
-      if (++at == steps.size()) at = 0;
+    for (int run = 0; run < kRuns; ++run) {
+#pragma omp single
+      start = omp_get_wtime();
+      for (size_t i = 0, at = 0; i < kSteps; ++i) {
+        _tile_loadd(4, steps[at].tiles[0], 64);
+        _tile_loadd(6, steps[at].tiles[2], 64);
+        _tile_dpbf16ps(0, 4, 6);
+        _tile_loadd(7, steps[at].tiles[3], 64);
+        _tile_dpbf16ps(1, 4, 7);
+        _tile_loadd(5, steps[at].tiles[1], 64);
+        _tile_dpbf16ps(2, 5, 6);
+        _tile_dpbf16ps(3, 5, 7);
+        if (++at == steps.size()) at = 0;
+      }
+#pragma omp barrier
+#pragma omp single
+      shortest = std::min(shortest, omp_get_wtime() - start);
     }
     _tile_release();
   }
   constexpr double kFlopsPerStep = 4 * 2 * 16 * 16 * 32;
-  return omp_get_max_threads() * kSteps * kFlopsPerStep /
-         (omp_get_wtime() - start);
+  return omp_get_max_threads() * kSteps * kFlopsPerStep / shortest;
 #else
   return 0;
 #endif
