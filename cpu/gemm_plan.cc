@@ -109,10 +109,11 @@ std::vector<GemmPlan> PlanGroup(std::span<const Gemm> gemms, int threads,
                                 int nodes) {
   // A task is one share of the work that is left on its node. Parts change the
   // rounding, so their shares depend on neither threads nor nodes.
-  constexpr int kSharesPerThread = 2;
   constexpr int kPartShares = 48;
+  // Many products balance the threads with little cutting, which has a cost.
+  const bool many = std::ssize(gemms) >= 2 * threads;
   const int shares =
-      threads == 1 ? 1 : CeilDiv(threads * kSharesPerThread, nodes);
+      threads == 1 ? 1 : CeilDiv((many ? 1 : 2) * threads, nodes);
 
   double cost_left = 0;
   std::vector<double> left_on_node(nodes);

@@ -64,15 +64,17 @@ class Blocking {
         (weights_.transposed || task.rows > kManyRows ? kSmallBlockBytes
                                                       : kBlockBytes) /
         sizeof(Element);
-    const int narrowest =
-        weights_.transposed ? kPanelColumns : Max(task.columns, kPanelColumns);
+    const int narrowest = weights_.transposed
+                              ? kPanelColumns
+                              : RoundUp(task.columns, kPanelColumns);
     block_depth_ =
         Min(chunk_depth_,
             Max(elements / narrowest / panel_depth_, 1) * panel_depth_);
-    const int widest = elements / Min(block_depth_, task.depth);
-    block_columns_ =
-        RoundUp(CeilDiv(task.columns, CeilDiv(task.columns, Max(widest, 1))),
-                kPanelColumns);
+    const int panel_elements =
+        RoundUp(Min(block_depth_, task.depth), kStep) * kPanelColumns;
+    const int wide = CeilDiv(task.columns, kPanelColumns);
+    const int blocks = CeilDiv(wide, Max(elements / panel_elements, 1));
+    block_columns_ = CeilDiv(wide, blocks) * kPanelColumns;
   }
 
   int panel_depth() const { return panel_depth_; }
@@ -161,7 +163,7 @@ class Blocking {
   // A chunk, two blocks and the sums share a 2 MiB L2. A chunk that is only
   // part of k shares it with all of the task's sums and the next chunk's rows.
   static constexpr int kChunkWords = kMaxPackedBytes / 4;
-  static constexpr int kPartChunkWords = 1 << 16;
+  static constexpr int kPartChunkWords = 1 << 17;
   static constexpr int kBlockBytes = 256 << 10;
   static constexpr int kSmallBlockBytes = 128 << 10;
   static_assert(kSmallBlockBytes <= kMaxBlockDepth * kPanelColumns &&
@@ -173,7 +175,8 @@ class Blocking {
   static constexpr int kManyRows = 128;
   static constexpr int kMinSteps = 2;
   static constexpr int kTransposedMinSteps = 4;
-  static constexpr int kQuantizedMinSteps = 8;  // Whole spans of any code.
+  static constexpr int kQuantizedMinSteps =
+      Multiplier::kByColumns ? 4 : 8;  // Whole spans of any code.
   static constexpr int kRowsPerStep = 8;
 
   // A column's first block brings all its scales.

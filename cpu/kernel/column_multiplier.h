@@ -67,7 +67,9 @@ class ColumnMultiplier {
   // Before the panels of some columns of a block.
   void Open(Block place) {
     place.column += task_.first_column;
-    if (gemm_.weights.quantized()) decoder_.Open(gemm_, place, column_factors_);
+    side_ ^= 1;
+    if (gemm_.weights.quantized())
+      decoder_.Open(gemm_, place, column_factors_[side_]);
     opened_k_ = place.k;
   }
 
@@ -88,17 +90,20 @@ class ColumnMultiplier {
   }
 
   void Multiply(const PanelProduct& product, const PanelSource<Format>&,
-                Prefetcher& prefetcher) {
-    const bool tall = product.rows > kStripRows;
-    tall ? unit_.template Run<2>(product, columns_, steps_, prefetcher)
-         : unit_.template Run<1>(product, columns_, steps_, prefetcher);
-    if (!product.ends_k) return;
-    for (int strip = 0; strip <= tall; ++strip) {
-      for (int half = 0; half * kSquare < product.columns; ++half) {
-        FinishSquare(SquareOf(product.sums, strip, half),
-                     product.row + strip * kStripRows, half * kSquare);
-      }
-    }
+                Prefetcher& prefetcher, Backlog<ColumnMultiplier>& backlog) {
+    product.rows > kStripRows
+        ? unit_.template Run<2>(product, columns_, steps_, prefetcher, backlog)
+        : unit_.template Run<1>(product, columns_, steps_, prefetcher, backlog);
+    finished_ = {product.sums, product.row, column_factors_[side_]};
+  }
+
+  // Leaves one square of the last call's sums as floats, and the right way
+  // round. There are two for each strip.
+  void Finish(int piece) const {
+    const int strip = piece / 2, half = piece % 2;
+    FinishSquare(SquareOf(finished_.sums, strip, half),
+                 finished_.row + strip * kStripRows,
+                 finished_.column_factors + half * kSquare);
   }
 
  private:
@@ -129,35 +134,38 @@ class ColumnMultiplier {
   template <typename T>
   __attribute__((noinline)) void PackBytes(int first, int k, int depth,
                                            uint32_t* packed) {
-    constexpr int kStepSize = kStripRows * kStepWords;
     const int rows = Min(kStripRows, task_.rows - first);
+    const T* from[kStripRows];
     for (int row = 0; row < rows; ++row) {
-      const auto* const from = static_cast<const T*>(
+      from[row] = static_cast<const T*>(
           gemm_.rows.At(task_.first_row + first + row, 0));
-      if (k == 0) row_peaks_[first + row] = PeakOf<Isa>(from, gemm_.k);
-      const float factor = kMaxByte / row_peaks_[first + row];
-      uint32_t* to = packed + row * kStepWords;
-      ForEachStep<Decoder::kSpan>(
-          depth, [&](int at, auto left) JAX_MOE_INLINE_LAMBDA {
-            Words parts[Decoder::kSteps];
-            RoundSpan<Isa>(from + k + at, left, factor, parts);
-            for (const Words& part : parts) {
-              StoreBits<Isa>(to, part);
-              to += kStepSize;
+      if (k == 0) row_peaks_[first + row] = PeakOf<Isa>(from[row], gemm_.k);
+    }
+    float factors[kStripRows];
+    Store<Isa>(factors, kMaxByte / Load<Isa>(row_peaks_ + first, rows));
+    Ints excess = {};
+    if (k > 0) excess = LoadBits<Isa, Ints>(row_excess_ + first, Plenty{});
+    Words spans[kStripRows][Decoder::kSteps] = {};
+    ForEachStep<Decoder::kSpan>(
+        depth, [&](int at, auto left) JAX_MOE_INLINE_LAMBDA {
+#pragma GCC unroll 1
+          for (int row = 0; row < rows; ++row) {
+            RoundSpan<Isa>(from[row] + k + at, left, factors[row], spans[row]);
+          }
+#pragma GCC unroll 1
+          for (int step = 0; step < Decoder::kSteps; ++step) {
+            TransposeSquare<Isa>(
+                packed,
+                [&](int row) JAX_MOE_INLINE_LAMBDA { return spans[row][step]; },
+                kStripRows);
+            for (int word = 0; kOffsets && word < kStepWords; ++word) {
+              excess = Isa::DotBytes(
+                  excess, Words{} + kOffsets,
+                  LoadBits<Isa, Words>(packed + word * kStripRows, Plenty{}));
             }
-          });
-    }
-    Ints excess =
-        k ? LoadBits<Isa, Ints>(row_excess_ + first, Plenty{}) : Ints{};
-    for (int step = Steps(depth); step > 0; --step, packed += kStepSize) {
-      const auto line = [=](int i) JAX_MOE_INLINE_LAMBDA {
-        return LoadBits<Isa, Words>(packed + i * kStepWords, Plenty{});
-      };
-      TransposeSquare<Isa>(packed, line, kStripRows);
-      for (int i = 0; Unit::kWeightOffset && i < kStepWords; ++i) {
-        excess += Isa::DotBytes(Ints{}, Words{} + kOffsets, line(i));
-      }
-    }
+            packed += kStripRows * kStepWords;
+          }
+        });
     StoreBits<Isa>(row_excess_ + first, excess);
   }
 
@@ -192,9 +200,8 @@ class ColumnMultiplier {
         });
   }
 
-  // Leaves the sums as floats, and the right way round.
-  __attribute__((noinline)) void FinishSquare(float* square, int row,
-                                              int column) const {
+  JAX_MOE_INLINE void FinishSquare(float* square, int row,
+                                   const float* column_factors) const {
     Floats row_factors = {};
     Words excess = {};
     if constexpr (kBytes) {
@@ -208,9 +215,9 @@ class ColumnMultiplier {
           if constexpr (kBytes) {
             const Words exact = kOffsets ? Words(sums) - excess : Words(sums);
             sums = __builtin_convertvector(Ints(exact), Floats) *
-                   (row_factors * column_factors_[column + i]);
+                   (row_factors * column_factors[i]);
           } else if constexpr (Decoder::kScalesSums) {
-            sums *= column_factors_[column + i];
+            sums *= column_factors[i];
           }
           return Words(sums);
         },
@@ -225,7 +232,14 @@ class ColumnMultiplier {
   Columns columns_;
   int steps_;
   int opened_k_;
-  alignas(64) float column_factors_[kPanelColumns];
+  struct {
+    float* sums;
+    int row;
+    const float* column_factors;
+  } finished_;
+  // Of the open columns, and of those before them, which may be unfinished.
+  alignas(64) float column_factors_[2][kPanelColumns];
+  int side_ = 0;
   alignas(64) float row_peaks_[kMaxTaskRows];
   // What the weights' offset adds to each of a row's sums.
   alignas(64) int32_t row_excess_[kMaxTaskRows];

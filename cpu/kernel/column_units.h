@@ -33,13 +33,14 @@ template <typename Format>
 class TileUnit {
  public:
   static constexpr int kWeightOffset = 0;
-  static constexpr int kPrefetchStreams = 16;
-  static constexpr int kMaxByteStreamRows = 4;  // Fewer go faster in streams.
+  static constexpr int kPrefetchStreams = 4;
+  static constexpr int kMaxByteStreamRows = 2;  // Fewer go faster in streams.
 
-  template <int kStrips>
+  template <int kStrips, typename Backlog>
   __attribute__((noinline)) void Run(const PanelProduct& product,
                                      Columns columns, int steps,
-                                     Prefetcher& shared_prefetcher) {
+                                     Prefetcher& shared_prefetcher,
+                                     Backlog& backlog) {
     // Copies stay in registers across the tile instructions' memory barriers.
     const uint32_t* packed = product.packed;
     const int64_t strip_words = product.strip_words;
@@ -70,7 +71,9 @@ class TileUnit {
       prefetcher.Tick();
       packed += kSquare * kStepWords;
       weights += step_stride;
+      backlog.Tick();
     }
+    backlog.Clear();
     if (!product.suspend) {
       ForEachSquare<kStrips>(product.sums, [&]<int kTile>(float* square) {
         tiles_.template Store<kTile>(square, kSumsStride);
@@ -113,10 +116,11 @@ class ByteVectorUnit {
   static constexpr int kMaxByteStreamRows = 8;
 
   // The panel is a decoded one.
-  template <int kStrips>
+  template <int kStrips, typename Backlog>
   __attribute__((noinline)) void Run(const PanelProduct& product,
                                      Columns columns, int steps,
-                                     Prefetcher& prefetcher) {
+                                     Prefetcher& prefetcher, Backlog& backlog) {
+    backlog.Clear();
     constexpr int kColumns = 8;  // A quarter of the panel, for each tick.
     for (int first = 0; first < kPanelColumns; first += kColumns) {
       const auto place = [&](int strip, int i) JAX_MOE_INLINE_LAMBDA {

@@ -4,6 +4,7 @@
 // the panel with `next` if that has any depth. For each step of k it ticks the
 // prefetcher kTicks times, and kDecodeTicks more for `next`. One that is
 // kByColumns packs the rows and decodes its panels itself, and ignores `next`.
+// A call clears the backlog before it stores any sums.
 
 #ifndef JAX_MOE_CPU_KERNEL_MULTIPLIERS_H_
 #define JAX_MOE_CPU_KERNEL_MULTIPLIERS_H_
@@ -11,6 +12,7 @@
 #include <cstdint>
 
 #include "cpu/gemm.h"
+#include "cpu/kernel/backlog.h"
 #include "cpu/kernel/formats.h"
 #include "cpu/kernel/packing.h"
 #include "cpu/kernel/prefetcher.h"
@@ -62,7 +64,8 @@ class VectorMultiplier {
   int strip_rows() const { return strip_rows_; }
 
   void Multiply(const PanelProduct& product, const PanelSource<Format>& next,
-                Prefetcher& prefetcher) {
+                Prefetcher& prefetcher, Backlog<VectorMultiplier>& backlog) {
+    backlog.Clear();
     WithConstant<kStripRows>(product.rows, [&](auto rows) {
       for (int column = 0; column < product.columns;
            column += 2 * Isa::kLanes) {

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "cpu/gemm.h"
+#include "cpu/kernel/backlog.h"
 #include "cpu/kernel/blocking.h"
 #include "cpu/kernel/epilogue.h"
 #include "cpu/kernel/multipliers.h"
@@ -28,6 +29,7 @@ class PanelGemm {
         blocking_(task),
         matrices_(weights_.matrices()),
         multiplier_(task),
+        backlog_(task, multiplier_),
         call_rows_(Multiplier::kStrips * multiplier_.strip_rows()),
         matrix_sums_(RoundUp(task.rows, kRowMultiple) * kPanelColumns) {}
 
@@ -63,6 +65,7 @@ class PanelGemm {
            Multiplier::kTicks * CeilDiv(task_.rows, call_rows_)));
       MultiplyBlock(block, next, prefetcher);
     }
+    backlog_.Clear();
   }
 
  private:
@@ -87,11 +90,10 @@ class PanelGemm {
     strip_words_ = steps * kStripStep;
   }
 
-  // Decoded columns stay in L1 if one call takes all the rows. With more, the
-  // sums had better stay in their registers.
+  // A decoded panel must fit L1.
   int PanelDepth(const Block& block) const {
     if constexpr (kByColumns) {
-      if (Multiplier::kInPlace || task_.rows > call_rows_) return block.depth;
+      if (Multiplier::kInPlace) return block.depth;
     }
     return blocking_.panel_depth();
   }
@@ -174,11 +176,14 @@ class PanelGemm {
       product.row = row;
       product.rows = Min(call_rows_, all.rows - row);
       product.sums = sums + matrix * matrix_sums_;
-      multiplier_.Multiply(
-          product, row + product.rows < all.rows ? kKeep : next, prefetcher);
+      multiplier_.Multiply(product,
+                           row + product.rows < all.rows ? kKeep : next,
+                           prefetcher, backlog_);
       product.packed += Multiplier::kStrips * all.strip_words;
-      if (finishes)
-        Emit<Isa>(task_, {row, product.rows, column, sums, matrix_sums_});
+      if (!all.ends_k) continue;
+      backlog_.Set(
+          kByColumns ? 2 * CeilDiv(product.rows, Multiplier::kStripRows) : 0,
+          {row, finishes ? product.rows : 0, column, sums, matrix_sums_});
     }
   }
 
@@ -188,6 +193,7 @@ class PanelGemm {
   const Blocking<Multiplier> blocking_;
   const int matrices_;
   Multiplier multiplier_;
+  Backlog<Multiplier> backlog_;
   const int call_rows_;
   const int matrix_sums_;  // Floats in the sums of one panel of one matrix.
   int strip_words_ = 0;    // In the present chunk.

@@ -51,13 +51,14 @@ void MultiplyBytes(const Task& task, TaskQueue& queue, Workspace& workspace) {
                                                                   workspace);
 }
 
-// With nothing to transpose, tiles outrun the streams from two rows on.
+// With nothing to transpose, tiles outrun the streams from very few rows on.
 template <typename Isa>
 void MultiplyOnTiles(const Task& task, TaskQueue& queue, Workspace& workspace) {
   const Weights& weights = task.gemm->weights;
   const Code code = weights.encodings[0].code;
-  constexpr int kMinTileRows = 2;
-  if (!weights.transposed || task.gemm->m < kMinTileRows) {
+  constexpr int kMinTileRows = 2, kMinDecodedRows = 3;
+  if (!weights.transposed ||
+      task.gemm->m < (weights.quantized() ? kMinDecodedRows : kMinTileRows)) {
     return MultiplyWith<TileMultiplier<Isa>>(task, queue, workspace);
   }
   (!weights.quantized()  ? MultiplyColumns<CopiedColumns<Pairs<Isa>>, TileUnit>

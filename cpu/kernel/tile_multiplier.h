@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "cpu/gemm.h"
+#include "cpu/kernel/backlog.h"
 #include "cpu/kernel/formats.h"
 #include "cpu/kernel/multipliers.h"
 #include "cpu/kernel/packing.h"
@@ -32,7 +33,7 @@ class TileMultiplier {
 
   static constexpr int kTicks = 4;
   static constexpr int kDecodeTicks = 0;
-  static constexpr int kPrefetchStreams = 16;  // The best of 1 to 16 on a Xeon.
+  static constexpr int kPrefetchStreams = 4;
 
   explicit TileMultiplier(const Task& task)
       : strip_rows_(EvenStripRows(task.rows, kStrips, kStripRows)),
@@ -41,7 +42,7 @@ class TileMultiplier {
   int strip_rows() const { return strip_rows_; }
 
   void Multiply(const PanelProduct& product, const PanelSource<Format>& next,
-                Prefetcher& prefetcher) {
+                Prefetcher& prefetcher, Backlog<TileMultiplier>& backlog) {
     const bool tall = product.rows > strip_rows_;
     // Each step of the panel is replaced as soon as the tiles have loaded it.
     const int overlapped = next.columns < kPanelColumns
@@ -49,11 +50,11 @@ class TileMultiplier {
                                : Min(next.depth / kStepDepth<Format>,
                                      CeilDiv(product.words, kStepWords));
     if (product.columns > kTileColumns) {
-      tall ? Run<true, true>(product, next, overlapped, prefetcher)
-           : Run<false, true>(product, next, overlapped, prefetcher);
+      tall ? Run<true, true>(product, next, overlapped, prefetcher, backlog)
+           : Run<false, true>(product, next, overlapped, prefetcher, backlog);
     } else {
-      tall ? Run<true, false>(product, next, overlapped, prefetcher)
-           : Run<false, false>(product, next, overlapped, prefetcher);
+      tall ? Run<true, false>(product, next, overlapped, prefetcher, backlog)
+           : Run<false, false>(product, next, overlapped, prefetcher, backlog);
     }
     if (next.depth > overlapped * kStepDepth<Format>) {
       next.DecodeFrom(overlapped, product.panel, prefetcher);
@@ -111,7 +112,8 @@ class TileMultiplier {
   __attribute__((noinline)) void Run(const PanelProduct& product,
                                      const PanelSource<Format>& shared_next,
                                      int overlapped,
-                                     Prefetcher& shared_prefetcher) {
+                                     Prefetcher& shared_prefetcher,
+                                     Backlog<TileMultiplier>& backlog) {
     // Copies stay in registers across the tile instructions' memory barriers.
     auto [packed, strip_words, row, rows, panel, columns, words, sums, add,
           resume, suspend, ends_k] = product;
@@ -127,10 +129,12 @@ class TileMultiplier {
     for (int step = 0; step * kStepWords < words; ++step) {
       const int k = step * kStepDepth<Format>;
       Step<kTall, kWide>(packed, strip_words, panel, prefetcher);
+      backlog.Tick();
       if (step < overlapped) next.Decode(k, Plenty{}, Plenty{}, panel);
       packed += kStripRows * kStepWords;
       panel += kStepWords * kPanelColumns;
     }
+    backlog.Clear();
     if (!suspend) {
       End<0>(sums);
       if constexpr (kWide) End<1>(sums);
