@@ -1,6 +1,7 @@
 """IBM's GraniteMoE in Flax NNX, for one sequence, with its expert blocks on jax_moe."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -99,12 +100,18 @@ def rms_norm(config: Config, rngs: nnx.Rngs) -> nnx.RMSNorm:
     return nnx.RMSNorm(config.hidden_size, epsilon=config.rms_norm_eps, rngs=rngs)
 
 
-def rotate(heads: Array, positions: Array, theta: float) -> Array:
-    """Rotary position embedding of `[heads, tokens, head size]`."""
+@functools.cache
+def rotations(length: int, half: int, theta: float) -> np.ndarray:
+    """Cosines and sines, `[2, length, half]`. XLA would compute them again for every head."""
+    angles = np.outer(np.arange(length), theta ** -(np.arange(half) / half))
+    return np.stack([np.cos(angles), np.sin(angles)], dtype=np.float32)
+
+
+def rotate(heads: Array, start: Array, length: int, theta: float) -> Array:
+    """Rotary position embedding of `[heads, tokens, head size]`, among `length` positions."""
     first, second = jnp.split(heads, 2, axis=-1)
-    half = first.shape[-1]
-    angles = positions[:, None] * np.float32(theta ** -(np.arange(half) / half))
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    _, tokens, half = first.shape
+    cos, sin = jax.lax.dynamic_slice_in_dim(rotations(length, half, theta), start, tokens, axis=1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
@@ -121,7 +128,7 @@ class Attention(nnx.Module):
         config, (tokens, _), (kv_heads, length, size) = self.config, x.shape, cache[0].shape
         positions = start + jnp.arange(tokens)
         heads = self.qkv(x).reshape(tokens, -1, size).swapaxes(0, 1)
-        rotated = rotate(heads[:-kv_heads], positions, config.rope_theta)
+        rotated = rotate(heads[:-kv_heads], start, length, config.rope_theta)
         keys, values = (
             jax.lax.dynamic_update_slice_in_dim(old, new[-kv_heads:].astype(DTYPE), start, axis=1)
             for old, new in zip(cache, (rotated, heads), strict=True)
