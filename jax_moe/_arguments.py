@@ -13,6 +13,8 @@ from jax import Array
 from jax_moe import _native
 
 INT32 = np.iinfo(np.int32)
+# Of H, I, K and N. Twice this, as `gate_up` has, stays below the GPU kernels' 2**29.
+_MAX_WIDTH = 1 << 27
 _TF32_BITS = 11
 # Names of the precisions that keep more mantissa bits than that.
 _ABOVE_TF32 = frozenset(
@@ -111,6 +113,11 @@ def check_at_most(name: str, count: int, limit: int, unit: str) -> None:
     # The handlers check a symbolic size once it is known.
     if not jax.export.is_symbolic_dim(count) and count > limit:
         raise ValueError(f"{name} may have at most {limit} {unit}; got {count}")
+
+
+def check_widths(name: str, **widths: int) -> None:
+    for axis, width in widths.items():
+        check_at_most(name, width, _MAX_WIDTH, f"elements along {axis}")
 
 
 def to_int32(name: str, value: Any) -> Any:

@@ -115,6 +115,10 @@ def _results(tokens: Tokens, held: Held, **_: bool) -> list[jax.ShapeDtypeStruct
     # Checked here, where a `vmap` has already been folded into the tokens.
     arguments.check_at_most("ids", tokens.ids.size, arguments.INT32.max, "elements")
     width = held.experts.down.shape[-2 if held.experts.transposed else -1]
+    arguments.check_widths("x", H=tokens.x.shape[-1])
+    arguments.check_widths("a matrix", I=intermediate_size(held.experts), N=width)
+    matrices = math.prod(held.experts.down.shape[:2])
+    arguments.check_at_most("experts", matrices, arguments.INT32.max, "experts in all layers")
     return [jax.ShapeDtypeStruct((*tokens.x.shape[:-1], width), tokens.x.dtype)]
 
 

@@ -49,4 +49,5 @@ def result_of(lhs: Array, rhs: Array, options: ProductOptions) -> jax.ShapeDtype
         for size in array.shape:
             arguments.check_at_most(name, size, arguments.INT32.max, "rows or columns")
     columns = rhs.shape[-2 if options.transposed else -1]
+    arguments.check_widths("rhs", K=lhs.shape[1], N=columns)
     return jax.ShapeDtypeStruct((lhs.shape[0], columns), options.out_dtype)

@@ -72,6 +72,7 @@ def _ragged_dot(
         arguments.check_array("rhs", rhs)
     _products.check_inner_size("lhs", lhs, "rhs", rhs, transposed, "G")
     arguments.check_axes("group_sizes", sizes, "G")
+    arguments.check_at_most("group_sizes", sizes.shape[0], arguments.INT32.max, "groups")
     if offset is None:
         arguments.check_shape("group_sizes", sizes, rhs.shape[:1], "one size a matrix of rhs")
     elif offset.shape not in ((), (1,)):

@@ -9,6 +9,8 @@ import jax_moe
 import oracle
 from harness import BF16, CPU, CUDA, assert_rows_close, normal, on
 from layers import Layer, skewed_routing
+from quantized_kernels_test import Stack
+from quantized_values_test import FORMATS
 
 FAST = CUDA + [kernel for kernel in CPU if kernel.name == "amx"]
 # Prime, so that an offset that wraps at a power of two lands on other values.
@@ -43,11 +45,10 @@ class LargeTest(parameterized.TestCase):
         expected = oracle.moe(x[sample], experts, ids[sample], weights[sample])
         assert_rows_close(y, expected, layer.tolerance(kernel))
 
-    @on(FAST, {"in_out": False, "out_in": True})
-    def test_experts_times_matrix(self, kernel, transposed):
-        rng, count, width = np.random.default_rng(0), 8300, 512
-        stack = Periodic(normal(rng, (PERIOD, width, width), BF16, width**-0.5), count)
-        x = normal(rng, (1100, width), BF16)
+    def check_many_experts(self, kernel, base, exact, count, transposed):
+        """`count` square matrices, which repeat `base`; `exact` is `base` for the oracle."""
+        rng, stack = np.random.default_rng(0), Periodic(exact, count)
+        x = normal(rng, (1100, stack.shape[1]), BF16)
         ids = rng.choice([0, 4100, 8191, 8192, 8250, count - 1], (len(x), 2)).astype(np.int32)
         weights = np.ones(ids.shape, np.float32)
 
@@ -55,14 +56,25 @@ class LargeTest(parameterized.TestCase):
             return jax_moe.Experts(gate=array, up=array, down=array, transposed=transposed)
 
         def few_and_many(base, *tokens):
-            held = experts(stack.expand(base))
+            held = experts(jax.tree.map(stack.expand, base))
             few = jax.tree.map(lambda array: array[:9], tokens)
             return [jax_moe.moe(x, held, *routing) for x, *routing in (few, tokens)]
 
         expected = oracle.moe(x, experts(stack), ids, weights)
-        for y in kernel.run(few_and_many, stack.base, x, ids, weights):
+        for y in kernel.run(few_and_many, base, x, ids, weights):
             prefix = oracle.Expected(*(array[: len(y)] for array in expected))
             assert_rows_close(y, prefix, kernel.tolerance(BF16))
+
+    @on(FAST, {"in_out": False, "out_in": True})
+    def test_experts_times_matrix(self, kernel, transposed):
+        base = normal(np.random.default_rng(1), (PERIOD, 512, 512), BF16, 512**-0.5)
+        self.check_many_experts(kernel, base, base, 8300, transposed)
+
+    @on(FAST, FORMATS)
+    def test_quantized_experts_times_matrix(self, kernel, kind):
+        """Even at 4 bits, the last experts lie beyond 2**31 bytes."""
+        stack = Stack(kind, PERIOD, 640, 640)
+        self.check_many_experts(kernel, stack.stored(), stack.exact(), 11_000, transposed=True)
 
     @on(FAST)
     def test_ragged_rows_times_width(self, kernel):

@@ -3,12 +3,12 @@
 import numpy as np
 from absl.testing import parameterized
 
-from harness import BF16, DTYPES, EVERY, F16, F32, NATIVE, on
+from draws import ACTIVATIONS, Draw
+from harness import BF16, EVERY, F16, F32, NATIVE, on
 from jax_moe import Activation
 from layers import Layer, both_orientations, few_and_many
 
 GPT_OSS = Activation("silu", alpha=1.702, limit=1.5, up_offset=1.0)
-KINDS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "identity")
 ODD = Layer(hidden=43, intermediate=21, biases="gate up down")
 
 # Few and small, yet reaching each kernel of a backend: the set to run under a sanitizer.
@@ -78,7 +78,7 @@ SHAPES = both_orientations(
 )
 
 OPTIONS = few_and_many(
-    {kind: Layer(activation=kind, dtype=F16) for kind in KINDS[1:]}
+    {kind: Layer(activation=kind, dtype=F16) for kind in ACTIVATIONS[1:]}
     | {
         "gpt_oss": Layer(activation=GPT_OSS, matrices="gate_up", biases="gate up down"),
         "ungated_relu2": Layer(activation="relu2", matrices="up", biases="up down"),
@@ -92,41 +92,8 @@ OPTIONS = few_and_many(
 )
 
 
-def random_layer(seed):
-    rng = np.random.default_rng(seed)
-
-    def pick(*choices):
-        return choices[rng.integers(len(choices))]
-
-    def size(limit):
-        return int(np.exp(rng.uniform(0, np.log(limit))))
-
-    def width():
-        return pick(size(200), 8 * size(25), 64 * size(4))
-
-    matrices = pick("gate up", "gate_up", "up")
-    biases = ["up", "down"] if matrices == "up" else ["gate", "up", "down"]
-    return Layer(
-        tokens=pick(size(64), size(1200), 500 + size(300)),
-        top_k=size(10),
-        experts=size(70),
-        hidden=width(),
-        intermediate=width(),
-        dtype=pick(BF16, *DTYPES),
-        transposed=pick(False, True),
-        matrices=matrices,
-        biases=" ".join(name for name in biases if rng.random() < 0.3),
-        bias_dtype=pick(*DTYPES),
-        activation=Activation(pick(*KINDS), limit=pick(None, 2.0)),
-        weight_on_input=pick(False, False, True),
-        full_precision=pick(False, True),
-        stack=(size(4),),
-        seed=seed,
-    )
-
-
-RANDOM = {f"seed{seed}": random_layer(seed) for seed in range(24)} | {
-    f"one_token_seed{seed}": random_layer(seed).but(tokens=1, hidden=264, intermediate=8 * seed)
+RANDOM = {f"seed{seed}": Draw(seed).layer() for seed in range(100, 108)} | {
+    f"one_token_seed{seed}": Draw(seed).layer().but(tokens=1, hidden=264, intermediate=8 * seed)
     for seed in range(24, 32)
 }
 

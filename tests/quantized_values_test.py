@@ -1,0 +1,89 @@
+"""The routings, sizes and values that break kernels, in every quantized format."""
+
+import jax
+import numpy as np
+from absl.testing import parameterized
+
+import jax_moe
+import oracle
+from draws import INT32, in_format
+from harness import BEST, BF16, CUDA, NATIVE, assert_rows_close, on
+from layers import Layer
+from quantized_kernels_test import KINDS, Stack, rows
+
+FORMATS = {name: KINDS[name] for name in ("int8", "fp8_128", "int4_32", "mxfp4")}
+# The CPU's instruction sets share the code that reads the routing.
+KERNELS = [*BEST[:1], *CUDA]
+GRAPH = {"xla_gpu_graph_min_graph_size": 1}
+
+
+def hard_routings(inputs, experts):
+    """Each as `(x, ids, weights)`."""
+    x, _, ids, weights = inputs
+    rng = np.random.default_rng(0)
+    yield x, np.repeat(ids[:, :1], ids.shape[1], 1), weights
+    yield x, np.full_like(ids, experts - 1), weights
+    yield np.full_like(x, np.nan), np.full_like(ids, -1), weights * np.nan
+    stray = (rng.random(ids.shape) < 0.3) | (np.arange(len(x)) % 5 == 0)[:, None]
+    strays = rng.choice(np.int32([-1, experts, INT32.min, INT32.max]), ids.shape)
+    spoiled = x.copy()
+    spoiled[::5] = np.nan
+    yield spoiled, np.where(stray, strays, ids), np.where(stray, np.nan, weights)
+    lopsided = np.full_like(ids, -1)
+    lopsided.flat[: experts + 32] = [*range(experts), *[5] * 32]
+    yield x, lopsided, weights
+
+
+class QuantizedValuesTest(parameterized.TestCase):
+    @on(KERNELS, FORMATS)
+    def test_one_program_on_hard_routings(self, kernel, kind):
+        for tokens in (19, 300, 1100):
+            layer = Layer(tokens, 4, 8, 128, 128, biases="down")
+            inputs, exact = in_format(layer, kind)
+            run = kernel.compile(jax_moe.moe, *inputs, **GRAPH)
+            for x, *routing in hard_routings(inputs, layer.experts):
+                y = run(x, inputs.experts, *routing)
+                assert_rows_close(y, oracle.moe(x, exact, *routing), layer.tolerance(kernel))
+
+    @on(KERNELS, FORMATS)
+    def test_nan_scales_of_unused_experts(self, kernel, kind):
+        for tokens in (19, 1300):
+            layer = Layer(tokens, 2, 6, 160, 96)
+            (x, experts, ids, weights), exact = in_format(layer, kind)
+            for q in (experts.gate, experts.up, experts.down):
+                q.scales[1::2] = 255 if kind.format == "mxfp4" else np.nan
+            y = kernel.run(jax_moe.moe, x, experts, ids & ~1, weights)
+            assert_rows_close(y, oracle.moe(x, exact, ids & ~1, weights), layer.tolerance(kernel))
+
+    @on(KERNELS, FORMATS)
+    def test_odd_sizes_of_published_models(self, kernel, kind):
+        for hidden, intermediate in (96, 96), (64, 176), (160, 704), (43, 1856), (2880, 32), (1, 8):
+            for tokens in (5, 1040):
+                layer = Layer(tokens, 2, 3, hidden, intermediate)
+                (x, experts, *routing), exact = in_format(layer, kind)
+                y = kernel.run(jax_moe.moe, x, experts, *routing)
+                assert_rows_close(y, oracle.moe(x, exact, *routing), layer.tolerance(kernel))
+
+    @on(BEST, FORMATS)
+    def test_no_tokens_and_no_groups(self, kernel, kind):
+        inputs, _ = in_format(Layer(tokens=0), kind)
+        self.assertEqual(kernel.run(jax_moe.moe, *inputs).shape, (0, 128))
+        none = jax.tree.map(lambda array: array[:0], inputs.experts.up)
+        y = kernel.run(jax_moe.ragged_dot, rows(5, 128), none, np.int32([]))
+        np.testing.assert_array_equal(y, np.zeros((5, 64)))
+
+    @on(NATIVE, FORMATS)
+    def test_any_group_sizes(self, kernel, kind):
+        stack = Stack(kind, 2000, 8, 32)
+        stack.scales[1::2] = np.nan
+        rhs, exact = stack.stored(), stack.exact()
+        for count in (45, 2700):
+            sizes = np.zeros(2000, np.int32)
+            run = kernel.compile(
+                lambda *a: jax_moe.ragged_dot(*a, transposed=True), rows(count, 32), rhs, sizes
+            )
+            for some in [0] * 3, [3, 0, count // 2], [count - 1, 9, INT32.max], [-7, 5, INT32.min]:
+                lhs, sizes[[0, 300, 1998]] = rows(count, 32), some
+                lhs[sizes.clip(0).sum(dtype=np.int64) :] = np.nan
+                expected = oracle.ragged_dot(lhs, exact, sizes, transposed=True)
+                assert_rows_close(run(lhs, rhs, sizes), expected, kernel.tolerance(BF16, 32))
