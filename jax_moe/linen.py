@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jax.nn import initializers
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_moe import _block
+from jax_moe._quantized import Quantized
 
 __all__ = ["MoE"]
 
@@ -49,7 +51,11 @@ class MoE(nn.Module, _block.BlockOptions):
         for path, parameter in _block.parameters(self).items():
             if path[:-1] not in owners:
                 owners[path[:-1]] = owners[()].push(path[0])
-            params[path] = owners[path[:-1]].param(path[-1], initialize, path, parameter)
+            owner = owners[path[:-1]]
+            # `param` traces the initializer to check a shape, which costs an eager call 1 ms each.
+            params[path] = nn.meta.unbox(owner.get_variable("params", path[-1]))
+            if _shape(params[path]) != parameter.shape:
+                params[path] = owner.param(path[-1], initialize, path, parameter)
         return _block.apply(
             self, traverse_util.unflatten_dict(params), x, mask, layer, return_counts
         )
@@ -66,6 +72,11 @@ class MoE(nn.Module, _block.BlockOptions):
             box = functools.partial(_rebox, flat[path])
             flat[path] = _block.stored(path, parameter, *_unbox(flat[path]), box)
         return traverse_util.unflatten_dict(flat)
+
+
+def _shape(held: Any) -> tuple[int, ...] | None:
+    held = Quantized.from_dict(held) if isinstance(held, Mapping) else held
+    return getattr(held, "shape", None)
 
 
 def _unbox(value: Any) -> tuple[Array, _block.AxisNames | None]:

@@ -10,10 +10,11 @@ from jax import Array
 import jax_moe
 from benchmarks.cases import MoeCell, RouteCell
 from benchmarks.contenders import jax_steps
-from benchmarks.contenders.jax_ragged_dots import RaggedDot, ragged_dots
+from benchmarks.contenders.jax_ragged_dots import ragged_dots
 from benchmarks.formats import Codes, QuantizedCell
 from benchmarks.timing import Measure
 from jax_moe import _native
+from jax_moe._bench import sort_and_multiply
 
 
 def _take(stack: Any, ids: Array) -> Array:
@@ -96,20 +97,10 @@ def routing(cell: RouteCell, ours: bool) -> Measure:
     return jax_steps.prepare(step, cell.laps([(logits,) for logits in cell.logits()]), error)
 
 
-def _sort_and_multiply(
-    dot: RaggedDot, x: Array, ids: Array, weights: Array, gate_up: Array, down: Array
-) -> Array:
-    order = jnp.argsort(ids.ravel())
-    sizes = jnp.bincount(ids.ravel(), length=len(down))
-    gate, up = jnp.split(dot(x[order // ids.shape[1]], gate_up, sizes), 2, axis=-1)
-    y = dot(jax.nn.silu(gate) * up, down, sizes)[jnp.argsort(order)]
-    return (y.reshape(*ids.shape, -1) * weights[..., None]).sum(1).astype(x.dtype)
-
-
 def sorted_layer(cell: MoeCell, peer: str) -> Measure:
     dots = ragged_dots(peer, cell)
     inputs = cell.inputs(transposed=False)[
         : jax_steps.MOST_PEER_STEPS if cell.device == "gpu" else 1
     ]
-    steps = [functools.partial(_sort_and_multiply, dot) for dot in dots]
+    steps = [functools.partial(sort_and_multiply, dot) for dot in dots]
     return jax_steps.prepare_fastest(steps, inputs, functools.partial(_error, False))
