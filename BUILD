@@ -69,6 +69,18 @@ cc_library(
     deps = [":cpu_headers"] + [":cpu_" + isa for isa in ISAS],
 )
 
+cc_test(
+    name = "cpu_library_test",
+    size = "small",
+    srcs = ["tests/cpu_library_test.cc"],
+    copts = COPTS,
+    linkstatic = True,
+    deps = [
+        ":cpu_headers",
+        ":cpu_kernels",
+    ],
+)
+
 # CUDA, compiled by the machine's own toolkit:
 #   bazel build :cuda_kernels --define CUDA_HOME=... --define CUTLASS_INCLUDE=...
 

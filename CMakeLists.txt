@@ -1,7 +1,11 @@
 cmake_minimum_required(VERSION 3.26)
 project(jax_moe LANGUAGES CXX)
 
-set(JAX_MOE_CUDA AUTO CACHE STRING "Build the CUDA module: AUTO (when nvcc is found), ON or OFF")
+set(JAX_MOE_CUDA AUTO CACHE STRING
+    "Build the CUDA module: AUTO (when nvcc is found), ON, WHEELS (with NVIDIA's wheels) or OFF")
+if(NOT JAX_MOE_CUDA MATCHES "^(AUTO|ON|WHEELS|OFF)$")
+  message(FATAL_ERROR "JAX_MOE_CUDA must be AUTO, ON, WHEELS or OFF; got '${JAX_MOE_CUDA}'")
+endif()
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -59,12 +63,21 @@ endif()
 add_backend_module(cpu)
 
 # CUDA
-if(JAX_MOE_CUDA STREQUAL "AUTO")
+if(JAX_MOE_CUDA STREQUAL "WHEELS")
+  find_in_package(CUDAToolkit_ROOT nvidia.cu13 .)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_ROOT}/bin/nvcc)
+  # nvcc looks in lib64, and CMake for a library without a version: the wheels have neither.
+  string(APPEND CMAKE_CUDA_FLAGS_INIT " -L${CUDAToolkit_ROOT}/lib")
+  set(CUDA_CUDART ${CUDAToolkit_ROOT}/lib/libcudart.so.13 CACHE FILEPATH "")
+elseif(JAX_MOE_CUDA)
   include(CheckLanguage)
   check_language(CUDA)
-  set(JAX_MOE_CUDA ${CMAKE_CUDA_COMPILER})
+  if(JAX_MOE_CUDA STREQUAL "ON" AND NOT CMAKE_CUDA_COMPILER)
+    message(FATAL_ERROR "JAX_MOE_CUDA=ON, but no working nvcc was found. Put one (CUDA 12.3 or later)"
+                        " on PATH, or set JAX_MOE_CUDA=WHEELS to download NVIDIA's compiler.")
+  endif()
 endif()
-if(JAX_MOE_CUDA)
+if(JAX_MOE_CUDA AND CMAKE_CUDA_COMPILER)
   set(JAX_MOE_CUDA_ARCHITECTURES "80;90-real" CACHE STRING "Targets of the kernels that run on any card")
   set(CMAKE_CUDA_ARCHITECTURES ${JAX_MOE_CUDA_ARCHITECTURES})
   set(CMAKE_CUDA_STANDARD 20)

@@ -17,7 +17,8 @@ PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 DTYPES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16), jnp.dtype(jnp.float32))
 NOT_BUILT = (
     "jax_moe was built without its CUDA module. Put nvcc (CUDA 12.3 or later) on PATH and run"
-    " `JAX_MOE_CUDA=ON pip install .` in jax_moe's source folder."
+    " `JAX_MOE_CUDA=ON pip install .` in jax_moe's source folder; without a CUDA toolkit, set"
+    " JAX_MOE_CUDA=WHEELS."
 )
 # No kernel needs more scratch a row for a longer batch than for this one.
 _LONG_BATCH = 4096
