@@ -69,12 +69,11 @@ cc_library(
     deps = [":cpu_headers"] + [":cpu_" + isa for isa in ISAS],
 )
 
-cc_test(
+# Not a cc_test, for which Bazel downloads its coverage tools.
+cc_binary(
     name = "cpu_library_test",
-    size = "small",
     srcs = ["tests/cpu_library_test.cc"],
     copts = COPTS,
-    linkstatic = True,
     deps = [
         ":cpu_headers",
         ":cpu_kernels",

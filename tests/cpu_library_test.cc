@@ -20,4 +20,5 @@ int main() {
       return 1;
     }
   }
+  puts("cpu_library_test: every layer is right");
 }

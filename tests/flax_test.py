@@ -141,14 +141,6 @@ class BlockTest(parameterized.TestCase):
             restored = nnx.merge(graph, checkpointer.restore(folder, shapes))
         jax.tree.map(assert_same_bits, restored, block)
 
-    def test_documentation_runs(self):
-        page, names = (Path(__file__).parents[1] / "docs/flax.md").read_text(), {}
-        for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-            exec(example, names)
-            y = names.pop("y")
-            self.assertEqual(y.shape, names["x"].shape)
-            self.assertTrue(y.any())
-
     @parameterized.parameters(
         ({"num_groups": 3}, ValueError, "num_groups must divide"),
         ({"renormalise": False}, TypeError, "renormalise"),

@@ -39,23 +39,27 @@ TINY = granite.Config(
     rope_theta=100.0,
     eos_token_id=-1,
 )
-LAYER_TENSORS = {
-    "input_layernorm": (32,),
-    "post_attention_layernorm": (32,),
-    "self_attn.q_proj": (32, 32),
-    "self_attn.k_proj": (16, 32),
-    "self_attn.v_proj": (16, 32),
-    "self_attn.o_proj": (32, 32),
-    "block_sparse_moe.router.layer": (4, 32),
-    "block_sparse_moe.input_linear": (4, 32, 32),
-    "block_sparse_moe.output_linear": (4, 32, 16),
-}
 
 
-def write_checkpoint(folder):
+def layer_shapes(hidden=TINY.hidden_size):
+    return {
+        "input_layernorm": (hidden,),
+        "post_attention_layernorm": (hidden,),
+        "self_attn.q_proj": (hidden, hidden),
+        "self_attn.k_proj": (hidden // 2, hidden),
+        "self_attn.v_proj": (hidden // 2, hidden),
+        "self_attn.o_proj": (hidden, hidden),
+        "block_sparse_moe.router.layer": (4, hidden),
+        "block_sparse_moe.input_linear": (4, 32, hidden),
+        "block_sparse_moe.output_linear": (4, hidden, 16),
+    }
+
+
+def write_checkpoint(folder, hidden=TINY.hidden_size, layers=TINY.num_hidden_layers):
     rng = np.random.default_rng(0)
-    shapes = {f"layers.{i}.{name}": s for i in range(2) for name, s in LAYER_TENSORS.items()}
-    shapes |= {"embed_tokens": (50, 32), "norm": (32,)}
+    layer = layer_shapes(hidden)
+    shapes = {f"layers.{i}.{name}": s for i in range(layers) for name, s in layer.items()}
+    shapes |= {"embed_tokens": (50, hidden), "norm": (hidden,)}
     tensors = {
         name: normal(rng, shape, BF16, shape[-1] ** -0.5 if shape[1:] else 1)
         for name, shape in shapes.items()
@@ -63,6 +67,7 @@ def write_checkpoint(folder):
     save_file({f"model.{k}.weight": v for k, v in tensors.items()}, folder / "model.safetensors")
     fixed = {"model_type": "granitemoe", "hidden_act": "silu", "attention_bias": False}
     config = dataclasses.asdict(TINY) | fixed | {"tie_word_embeddings": True}
+    config |= {"hidden_size": hidden, "num_hidden_layers": layers}
     (folder / "config.json").write_text(json.dumps(config))
     return {name: f64(tensor) for name, tensor in tensors.items()}
 
@@ -80,7 +85,7 @@ def expected_logits(tensors, tokens):
 
     x = tensors["embed_tokens"][tokens] * TINY.embedding_multiplier
     for i in range(TINY.num_hidden_layers):
-        layer = (tensors[f"layers.{i}.{name}"] for name in LAYER_TENSORS)
+        layer = (tensors[f"layers.{i}.{name}"] for name in layer_shapes())
         attention_scale, moe_scale, *qkv, out, router, gate_up, down = layer
         q, k, v = ((norm(x, attention_scale) @ w.T).reshape(len(x), -1, 8) for w in qkv)
         scores = np.einsum("thd,shd->hts", rotate(q), rotate(k).repeat(2, 1))

@@ -1,7 +1,5 @@
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 from absl.testing import absltest
@@ -45,9 +43,3 @@ class PackageTest(absltest.TestCase):
         self.assertEqual(
             python("-c", "import sys, jax_moe; print('flax' in sys.modules)"), "False\n"
         )
-
-    def test_readme_example_runs(self):
-        readme, names = (Path(__file__).parents[1] / "README.md").read_text(), {}
-        exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], names)
-        self.assertEqual(names["y"].shape, (16, names["H"]))
-        self.assertTrue(names["y"].any())

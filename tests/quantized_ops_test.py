@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import re
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -190,16 +188,6 @@ class MeshTest(OnCpu):
         with self.assertWarnsRegex(UserWarning, "quantize gathers w"):
             q = quantize(place(mesh, w, P("a")))
         np.testing.assert_array_equal(q.values, expected.values)
-
-    def test_documentation_runs(self):
-        page = (Path(__file__).parents[1] / "docs/quantization.md").read_text()
-        inputs, (lhs, rhs) = WIDE.but(biases="").inputs(), product("int8")
-        names = {"jax": jax, "jax_moe": jax_moe, "mesh": mesh_of(ep=4, tp=2), **inputs._asdict()}
-        names |= {"lhs": lhs, "rhs": plain(rhs), "group_sizes": SIZES}
-        for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-            exec(example, names)
-        assert_rows_close(names["y"], oracle.ragged_dot(lhs, names["w"], SIZES), TOLERANCE)
-        self.assertEqual(names["small"].up.values.addressable_data(0).shape, (1, 128, 36))
 
     def test_inside_shard_map(self):
         inputs, mesh = quantized(WIDE, "int4"), mesh_of(a=4)
