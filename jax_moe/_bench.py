@@ -51,7 +51,7 @@ def _ours(x: Array, ids: Array, weights: Array, experts: Experts) -> Array:
     return moe(x, experts, ids, weights)
 
 
-PLAIN_FORMS = {
+PLAIN_FORMS: dict[str, Callable[..., Array]] = {
     "ragged_dot": functools.partial(sort_and_multiply, jax.lax.ragged_dot),
     "gathered": _gathered,
     "dense": _dense,
