@@ -90,7 +90,7 @@ def _calls(size: Size) -> dict[str, Call]:
     }
 
 
-def _microseconds(function: Callable[..., Any], *args: Any) -> float:
+def microseconds(function: Callable[..., Any], *args: Any) -> float:
     last = [None]
 
     def launch() -> None:
@@ -113,11 +113,11 @@ def _interfaces(call: Call) -> dict[str, str]:
         return jax.lax.map(lambda rows: function(rows, shared), steps)
 
     times = {
-        "jit": _microseconds(jax.jit(function), rows, shared),
-        "eager": _microseconds(function, rows, shared),
-        "vmap": _microseconds(jax.jit(jax.vmap(function, (0, None))), members, shared),
-        "scan": _microseconds(jax.jit(scanned), steps, shared) / STEPS,
-        "shard_map": _microseconds(jax.jit(sharded), *placed),
+        "jit": microseconds(jax.jit(function), rows, shared),
+        "eager": microseconds(function, rows, shared),
+        "vmap": microseconds(jax.jit(jax.vmap(function, (0, None))), members, shared),
+        "scan": microseconds(jax.jit(scanned), steps, shared) / STEPS,
+        "shard_map": microseconds(jax.jit(sharded), *placed),
     }
     return {name: f"{value:,.0f}" for name, value in times.items()}
 

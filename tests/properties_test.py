@@ -76,9 +76,9 @@ class PropertiesTest(parameterized.TestCase):
             ids = np.full_like(ids, -1)
         expected = oracle.moe(x, exact, ids, weights, **traced, **options)
         with self.subTest(f"{layer}, {kind}, {rounds=}, {traced}"):
-            assert_rows_close(
-                y, expected, ROUNDED_ACTIVATIONS if rounds else layer.tolerance(kernel)
-            )
+            # A kernel may round decoded weights to the tokens' dtype, which the oracle does not.
+            tolerance = layer.tolerance(kernel) * (2 if kind else 1)
+            assert_rows_close(y, expected, ROUNDED_ACTIVATIONS if rounds else tolerance)
 
     @on(NATIVE, seeds(6))
     def test_ragged_dot(self, kernel, seed):
