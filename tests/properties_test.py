@@ -41,12 +41,17 @@ def matrices(draw, count, inputs, outputs, dtype, transposed, kind=None):
 
 class PropertiesTest(parameterized.TestCase):
     @on(BEST)
-    def test_poison_reaches_the_results(self, kernel):
-        """Or else the tests below would prove less than they say."""
-        x = np.ones((3, 5), F32)
-        with poisoned(0xFF):
-            text = kernel.compile(jax_moe.softmax, x).as_text()
-        self.assertRegex(text, r'"jax_moe_reduce_rows".*output_to_operand_aliasing')
+    def test_poison_reaches_the_handler(self, kernel):
+        """What a call leaves unwritten, here the end of a roomy scratch, comes back as poison."""
+
+        def softmax(x):
+            results = [jax.typeof(x), jax.ShapeDtypeStruct((1 << 16,), np.uint8)]
+            return jax.ffi.ffi_call("jax_moe_reduce_rows", results)(x, reduction=np.int32(0))
+
+        with poisoned(0x7B):
+            y, scratch = kernel.run(softmax, np.ones((3, 4), F32))
+        np.testing.assert_allclose(y, 0.25, 1e-6)
+        np.testing.assert_array_equal(scratch[-1024:], 0x7B)
 
     @on(NATIVE, seeds(8))
     def test_moe(self, kernel, seed):
