@@ -108,7 +108,7 @@ class OutOfMemoryTest(parameterized.TestCase):
         side = 1 << 24
         operands = np.ones((side, 1), BF16), np.ones((1, 1, side), BF16), np.int32([side])
         with self.assertRaisesRegex(jax.errors.JaxRuntimeError, "(?i)exhausted|out of memory"):
-            kernel.run(jax_moe.ragged_dot, *operands)
+            kernel.compile(jax_moe.ragged_dot, *operands)(*operands).block_until_ready()
         Layer().check(kernel)
 
 
