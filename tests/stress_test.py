@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import re
+import threading
 from pathlib import Path
 
 import jax
@@ -69,13 +70,16 @@ class StressTest(parameterized.TestCase):
     def test_threads_get_the_same_bits_and_nothing_grows(self, kernel):
         calls = mixed_calls(kernel)
         alone = [bits(call()) for call in calls]
+        together = threading.Barrier(THREADS)
 
         def wrong_results(seed, count):
+            together.wait()
             # Several calls are in flight before any is read.
-            rounds = np.random.default_rng(seed).integers(len(calls), size=(-(-count // 5), 5))
+            choices = np.random.default_rng(seed)
+            rounds = (choices.integers(len(calls), size=5).tolist() for _ in range(0, count, 5))
             return [
                 index
-                for chosen in rounds.tolist()
+                for chosen in rounds
                 for index, result in [(index, calls[index]()) for index in chosen]
                 if bits(result) != alone[index]
             ]
