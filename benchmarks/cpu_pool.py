@@ -18,6 +18,9 @@ from benchmarks.processes import run_apart
 from benchmarks.timing import seconds_per_call
 from jax_moe import _native
 
+# A spawned process imports this module, and so JAX, before its environment is set.
+jax.config.update("jax_platforms", "cpu")
+
 CORES = len(os.sched_getaffinity(0))
 STAGES = 1000
 DEPTH = 8  # Layers in one call.
