@@ -31,7 +31,9 @@ struct alignas(16) Tile {
   int column;
 };
 
-// A tile's rows, in shared memory.
+inline constexpr int kListedRun = 4;
+
+// A tile's rows, in shared memory. The last is repeated to the end of its run.
 struct TileRows {
   int* tokens;
   float* factors;
@@ -98,17 +100,21 @@ class TileCursor {
   }
 
   // Fills in the rows of the tile just found, as far as `gemm` needs them.
+  // Tokens are counted in steps of `token_step`.
   __device__ __forceinline__ void ListRows(const Gemm& gemm, const Tile& tile,
-                                           const TileRows& rows) const {
+                                           const TileRows& rows,
+                                           unsigned token_step = 1) const {
     const Transform& transform = gemm.transform;
     const float* factors =
         transform.weights ? transform.weights : gemm.sequel.factors;
     if (!gemm.rows.gather && !gemm.output.scatter && !factors) return;
 #pragma unroll 2
-    for (int i = Lane(); i < tile.rows; i += kWarpSize) {
+    for (int i = Lane(); i < RoundUp<unsigned>(tile.rows, kListedRun);
+         i += kWarpSize) {
       const unsigned slot =
-          groups_.sizes ? groups_.row_slot[tile.row + i] : tile.row;
-      rows.tokens[i] = groups_.top_k.div(slot);
+          groups_.sizes ? groups_.row_slot[tile.row + min(i, tile.rows - 1)]
+                        : tile.row;
+      rows.tokens[i] = groups_.top_k.div(slot) * token_step;
       if (factors)
         rows.factors[i] =
             WeightOf(factors, transform.weights_by, slot, expert_);

@@ -45,7 +45,7 @@ class Consumer {
       }
       if (Column(tile, 0) >= gemm.output.columns) return SkipPass();
       Sums<kChunks> sums;
-      Multiply<1>(FromLane(0, tile.rows), sums);
+      Multiply<kFewestChunks>(FromLane(0, tile.rows), sums);
       if (pipe_.IsSplit() && !ExchangeSums(tile.rows, sums)) return;
       const Placement place = {
           tile,
@@ -64,6 +64,8 @@ class Consumer {
  private:
   static constexpr int kChunks = Config::kMaxRows / kChunkRows;
   static constexpr int kFewRows = 8;  // Too few to be worth staging.
+  static constexpr int kFewestChunks =
+      Config::kScaled && Config::kConsumers == kNarrow ? 0 : 1;
 
   __device__ __forceinline__ int Column(const Tile& tile, int block) const {
     return pipe_.BlockColumn(tile, FirstBlock() + block);
@@ -104,11 +106,23 @@ class Consumer {
     }
   }
 
+  __device__ __forceinline__ Stage CurrentStage(int step, int steps) const {
+    return {pipe_.StageWeights(FirstBlock()),
+            pipe_.StageRows(),
+            pipe_.RowLinesBytes(),
+            pipe_.StageScales(FirstBlock()),
+            pipe_.StageRowScales(),
+            step == 0,
+            step == steps - 1};
+  }
+
   // wgmma's width is part of the instruction, so each height has its own loop.
+  // With no whole chunk in use, the products are mma.sync's.
   template <int kUsed>
   __device__ __forceinline__ void Multiply(int rows, Sums<kChunks>& sums) {
     if constexpr (kUsed < kChunks) {
-      if (rows > kUsed * kChunkRows) return Multiply<kUsed + 1>(rows, sums);
+      if (rows > max(kUsed * kChunkRows, kFewRows))
+        return Multiply<kUsed + 1>(rows, sums);
     }
     const int steps = pipe_.Steps().size();
     int previous = -1, step = 0;
@@ -116,16 +130,14 @@ class Consumer {
 #pragma unroll 1
     do {
       AwaitStage();
-      // cp.async writes through the generic proxy, and wgmma reads through the
-      // other.
-      if (plan_.gemm.rows.gather &&
-          (Config::kConsumers == kWide || !Config::kScaled))
-        cutlass::arch::fence_view_async_shared();
-      Step<T, kTransposed, Config, kUsed>(
-          {pipe_.StageWeights(FirstBlock()), pipe_.StageRows(),
-           pipe_.RowLinesBytes(), pipe_.StageScales(FirstBlock()),
-           pipe_.StageRowScales(), rows, step == 0, step == steps - 1},
-          sums);
+      if constexpr (kUsed == 0) {
+        StepByWarps<T, Config>(CurrentStage(step, steps), sums);
+      } else {
+        // cp.async writes through the generic proxy, and wgmma reads through
+        // the other.
+        if (plan_.gemm.rows.gather) cutlass::arch::fence_view_async_shared();
+        Step<T, kTransposed, Config, kUsed>(CurrentStage(step, steps), sums);
+      }
       if (Config::kScaled || step > 0)
         Release(Config::kScaled ? pipe_.stage.index : previous);
       previous = pipe_.stage.index;
@@ -133,8 +145,12 @@ class Consumer {
     } while (++step < steps);
     if (pipe_.TakeTurns() && Lane() == 0)
       pipe_.control.turn[index_ ^ 1].arrive();
-    AwaitSums<kUsed>(sums);
-    if (!Config::kScaled) Release(previous);
+    if constexpr (!Config::kScaled) {
+      AwaitSums<kUsed>(sums);
+      Release(previous);
+    } else if constexpr (kUsed > 0) {
+      AwaitSums<kUsed>(sums);
+    }
   }
 
   // The blocks of a cluster send their sums to those that go on, which add them

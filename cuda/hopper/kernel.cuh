@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
   // No sums are sent to a block until its barriers are ready.
   if (pipe.IsSplit()) cute::cluster_arrive_relaxed();
   if (warp == 4 && plan.opening_bytes && cute::elect_one_sync())
-    PrefetchWeights(plan);
+    PrefetchWeights(gemm, plan.opening_bytes);
   if (gemm.await_groups) AwaitPredecessor();
   AdmitSuccessor();
 
@@ -68,7 +68,10 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
       cutlass::arch::warpgroup_reg_dealloc<Registers::kProducer>();
     if (warp == 0) {
       Schedule(pipe);
-    } else if (gemm.rows.gather) {
+      __syncwarp();
+    }
+    if (pipe.IsSplit()) cute::cluster_wait();
+    if (warp > 0 && gemm.rows.gather) {
       AwaitPredecessor();
       GatherRows<kTransposed>(pipe, threadIdx.x - kWarpSize);
     } else if (warp == 1) {
@@ -77,14 +80,12 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
       AwaitPredecessor();
       if (cute::elect_one_sync()) LoadAdjacentRows(pipe);
     }
-    __syncwarp();
-    if (pipe.IsSplit()) cute::cluster_wait();
   } else if (Config::kScaled && warp >= 4 + pipe.kConsumerWarps) {
     if constexpr (Config::kScaled) {
       cutlass::arch::warpgroup_reg_dealloc<Registers::kScales>();
+      if (pipe.IsSplit()) cute::cluster_wait();
       LoadScales<T>(pipe);
     }
-    if (pipe.IsSplit()) cute::cluster_wait();
   } else {
     if constexpr (Registers::kUneven)
       cutlass::arch::warpgroup_reg_alloc<Registers::kConsumer>();

@@ -15,6 +15,7 @@ namespace jax_moe::gpu::hopper {
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 inline constexpr int kGatherThreads = 3 * kWarpSize;
+inline constexpr int kScaleTeam = kGroupThreads / 2;
 
 // A place in a ring of buffers, and the parity of the lap.
 struct RingPlace {
@@ -68,7 +69,7 @@ class Pipeline {
       for (Barrier& barrier : barriers) barrier.init(arrivals);
     };
     if (part == 0) {
-      init(control.stage_full, 1 + row_loaders + kScaleThreads);
+      init(control.stage_full, 1 + row_loaders + Config::kScaled * kScaleTeam);
       control.tile_wanted.init(1), control.sums_full.init(1);
     } else if (part == 1) {
       init(control.stage_empty, 2 * WeightBlocks());
@@ -179,6 +180,14 @@ class Pipeline {
     int* tokens = reinterpret_cast<int*>(shared + plan.layout.rows_offset +
                                          slot.index * plan.layout.slot_bytes);
     return {tokens, reinterpret_cast<float*>(tokens + plan.tiling.rows)};
+  }
+
+  // A wide multiplication waits some 50 cycles beside wgmma, and is what the
+  // compiler would make of a shift that it knew.
+  __device__ __forceinline__ const std::byte* AfterPacks(const std::byte* start,
+                                                         uint32_t packs) const {
+    return start + (uint64_t{__funnelshift_l(packs, 0, plan.pack_shift)} << 32 |
+                    __funnelshift_l(0, packs, plan.pack_shift));
   }
 
   // The first output column of a stage's weight block.

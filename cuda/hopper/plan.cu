@@ -95,6 +95,10 @@ void MapOperands(Plan& plan) {
                                gemm.groups.rows, output.columns, {kChunkRows});
 }
 
+int64_t RowPacks(const Gemm& gemm) {
+  return gemm.rows.stride * kElementBytes / kPackBytes;
+}
+
 int PassColumns(const Gemm& gemm, int weight_blocks) {
   return weight_blocks * kBlockColumns >> gemm.transform.gated;
 }
@@ -163,8 +167,7 @@ int SplitsOf(const Device& device, const Gemm& gemm, int64_t tiles, int steps) {
   const int most =
       std::min(kMaxCluster, kMaxSumsBytes / SplitBytes(gemm.groups));
   int splits = 1;
-  while (2 * splits <= most &&
-         2 * splits * tiles <= 1 + gemm.quantized() * device.sms &&
+  while (2 * splits <= most && 2 * splits * tiles <= device.sms &&
          steps >= 2 * splits * min_steps)
     splits *= 2;
   // A long tile of few columns leaves its SM waiting, so a second block helps.
@@ -199,9 +202,9 @@ void RunAs(Chain& chain, const Gemm& gemm, int rows, bool take_turns) {
       .gemm = gemm,
       .tiling = tiling(PassesPerTile(steps, passes, blocks)),
       .layout = LayoutOf<Config>(device, gemm, weight_blocks, rows, splits),
+      .token_step = gemm.rows.gather ? unsigned(RowPacks(gemm)) : 1,
       .row_box = rows % 32 == 0 ? 32 : kChunkRows,
       .splits = splits,
-      .prefetch_scales = 32768,
       .read_once = RowsPerGroup(gemm.groups) <= rows / 2,
       .take_turns = take_turns};
   if (passes <= blocks) plan.gemm.tile_counter = nullptr;
@@ -240,8 +243,10 @@ template <typename Config>
 void RunWide(Chain& chain, const Gemm& gemm) {
   const int height = RowsPerGroup(gemm.groups);
   // With a short depth the stores weigh most. Gathering for one consumer at a
-  // time would be too slow, as would one consumer's decoding for few rows.
+  // time would be too slow, as would one consumer's decoding for few rows, or
+  // its scaling of sums.
   const bool take_turns = !gemm.rows.gather && gemm.depth <= 1536 &&
+                          Config::kOperands != Operands::kBytes &&
                           (!Config::kScaled || height > 64);
   // 128 rows leave room for a fourth stage, which weights from memory need.
   // But where the groups just fill the card, splitting one would add a whole
@@ -282,9 +287,14 @@ void RunOn(Chain& chain, const Gemm& gemm) {
 bool CanDecode(const Gemm& gemm) {
   const Encoding &first = gemm.encodings[0],
                  &last = gemm.encodings[gemm.transform.gated];
-  return gemm.depth % 2 == 0 && first.scale_type == last.scale_type &&
+  const bool by_column =
+      first.code == Code::kE4M3 || (first.out_shift | last.out_shift) == 0;
+  return gemm.depth % 2 == 0 && by_column &&
+         first.scale_type == last.scale_type &&
          first.in_shift == last.in_shift &&
-         std::in_range<int>(std::max(first.matrix_stride, last.matrix_stride));
+         std::in_range<uint32_t>(
+             std::max(first.matrix_stride, last.matrix_stride) *
+             SizeOf(first.scale_type));
 }
 
 }  // namespace
@@ -298,13 +308,16 @@ bool CanMap(const Matrices& matrices, int unit_bytes) {
 bool Supports(const Gemm& gemm) {
   return SizeOf(gemm.dtype) == kElementBytes &&
          CanMap({gemm.rows.data, 0, gemm.rows.stride}, kElementBytes) &&
+         (!gemm.rows.gather ||
+          std::in_range<uint32_t>(gemm.groups.top_k.div(gemm.groups.rows) *
+                                  RowPacks(gemm))) &&
          CanMap(gemm.weights[0], gemm.WeightUnitBytes()) &&
          CanMap(gemm.weights[gemm.transform.gated], gemm.WeightUnitBytes()) &&
          (!gemm.quantized() || CanDecode(gemm));
 }
 
 bool IsBoundByProducts(const Device& device, const Gemm& gemm) {
-  return RowsPerGroup(gemm.groups) >= 48 && IsWide(device, gemm);
+  return RowsPerGroup(gemm.groups) >= 24 && IsWide(device, gemm);
 }
 
 void Run(Chain& chain, const Gemm& gemm) {

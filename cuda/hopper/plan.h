@@ -5,6 +5,8 @@
 
 #include <cuda.h>
 
+#include <bit>
+
 #include "cuda/gemm.h"
 #include "cuda/hopper/config.h"
 #include "cuda/tiles.cuh"
@@ -42,13 +44,14 @@ struct Plan {
   Gemm gemm;
   Tiling tiling;
   Layout layout;
+  // Gathered rows are listed by the packs before them, and others by token.
+  unsigned token_step;
+  int pack_shift = std::countr_zero<unsigned>(kPackBytes);
   int row_box;     // Rows in one TMA load.
   int splits;      // Blocks, one cluster, that share a tile's depth.
   int claim_step;  // In a tile's last pass, where the next is claimed; or -1.
   // Of weights, which each block fetches to L2 while the slots are sorted.
   int opening_bytes;
-  int opening_pieces;  // In a matrix; zero to fetch the start of the stack.
-  int prefetch_scales;
   bool store_by_tma;
   bool read_once;  // No other tile is likely to want these weights.
   // The consumers take passes in turn, so that one multiplies while the other

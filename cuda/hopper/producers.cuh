@@ -32,7 +32,7 @@ __device__ __forceinline__ void Schedule(Pipeline<Config>& pipe) {
     if (!found) tile.rows = 0;
     if (Config::kScaled && found) PrefetchScales(pipe, tile);
     control.tile_empty[pipe.slot.index].wait(pipe.slot.phase ^ 1);
-    cursor.ListRows(plan.gemm, tile, pipe.Rows());
+    cursor.ListRows(plan.gemm, tile, pipe.Rows(), plan.token_step);
     if (Lane() == 0) control.tiles[pipe.slot.index] = tile;
     control.tile_full[pipe.slot.index].arrive();
     if (!found) return;
@@ -48,20 +48,13 @@ __device__ __forceinline__ void Schedule(Pipeline<Config>& pipe) {
   }
 }
 
-// One thread. Where some experts are likely to go unused, a slot names one.
-__device__ __forceinline__ void PrefetchWeights(const Plan& plan) {
-  const Gemm& gemm = plan.gemm;
+// One thread.
+__device__ __forceinline__ void PrefetchWeights(const Gemm& gemm, int bytes) {
   const Matrices& stack = gemm.weights[0];
-  const HeldExperts held(gemm.groups.window);
-  const int64_t matrix_bytes = stack.matrix_stride * gemm.WeightUnitBytes();
-  const int bytes = plan.opening_bytes;
-  const bool by_slot = plan.opening_pieces > 0;
-  const int expert =
-      by_slot ? held.Find(gemm.groups.ids[blockIdx.x % gemm.groups.rows]) : 0;
-  if (expert < 0) return;
-  const int64_t piece = by_slot ? blockIdx.x % plan.opening_pieces : blockIdx.x;
-  const std::byte* share = static_cast<const std::byte*>(stack.data) +
-                           held.Matrix(expert) * matrix_bytes + piece * bytes;
+  const int64_t layer = HeldExperts(gemm.groups.window).Matrix(0) *
+                        stack.matrix_stride * gemm.WeightUnitBytes();
+  const std::byte* share = static_cast<const std::byte*>(stack.data) + layer +
+                           int64_t{blockIdx.x} * bytes;
 #pragma unroll 1
   for (int at = 0; at < bytes; at += kPrefetchUnit) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(share + at),
@@ -157,17 +150,16 @@ __device__ __forceinline__ void LoadAdjacentRows(Pipeline<Config>& pipe) {
 }
 
 // kGatherThreads threads, eight to a line. Each takes runs of four rows, whose
-// tokens are one load: three warps must keep pace with the tensor cores.
-// One of them loads the weights too.
+// places are one load: three warps must keep pace with the tensor cores. One of
+// them loads the weights too.
 template <bool kTransposed, typename Config>
 __device__ __forceinline__ void GatherRows(Pipeline<Config>& pipe, int thread) {
-  constexpr int kRun = 4, kPassRows = kGatherThreads / 8 * kRun;
+  constexpr int kRun = kListedRun, kPassRows = kGatherThreads / 8 * kRun;
   const Gemm& gemm = pipe.plan.gemm;
   const int line = thread / 8 * kRun, pack = thread % 8;
   const bool last_warp = FromLane(0, thread) ==
                          kGatherThreads - kWarpSize;  // It has the fewest rows.
-  const uint32_t stride_bytes = 2 * gemm.rows.stride,
-                 row_bytes = Config::kRowBits == 8 ? gemm.depth : stride_bytes;
+  const uint32_t row_bytes = gemm.depth * (Config::kRowBits / 8);
   pipe.ForPasses([&](const Tile& tile, bool last) {
     const uint4* runs =
         reinterpret_cast<const uint4*>(pipe.Rows().tokens + line);
@@ -186,17 +178,20 @@ __device__ __forceinline__ void GatherRows(Pipeline<Config>& pipe, int thread) {
       for (int first = 0; first < Config::kMaxRows; first += kPassRows) {
         if (first >= rows) break;
         const uint4 run = runs[first / kRun];
-        const uint32_t tokens[kRun] = {run.x, run.y, run.z, run.w};
+        const uint32_t packs[kRun] = {run.x, run.y, run.z, run.w};
+        const std::byte* sources[kRun];
 #pragma unroll
-        for (int i = 0; i < kRun; ++i) {
-          if (first + i >= rows) continue;
+        for (int i = 0; i < kRun; ++i)
+          sources[i] = pipe.AfterPacks(source, packs[i]);
 #pragma unroll
-          for (int j = 0; j < Config::kRowLines; ++j) {
-            CopyOrZeros<kPackBytes>(
-                (target ^ i * kPackBytes) + (first + i) * kLineBytes +
-                    j * pipe.RowLinesBytes(),
-                source + uint64_t{tokens[i]} * stride_bytes + j * kLineBytes,
-                offset + j * kLineBytes >= row_bytes);
+        for (int j = 0; j < Config::kRowLines; ++j) {
+#pragma unroll
+          for (int i = 0; i < kRun; ++i) {
+            CopyOrZeros<kPackBytes>((target ^ i * kPackBytes) +
+                                        (first + i) * kLineBytes +
+                                        j * pipe.RowLinesBytes(),
+                                    sources[i] + j * kLineBytes,
+                                    offset + j * kLineBytes >= row_bytes);
           }
         }
       }
@@ -207,7 +202,8 @@ __device__ __forceinline__ void GatherRows(Pipeline<Config>& pipe, int thread) {
     pipe.FillStages(pipe.SequelSteps(), [&](int step, Barrier& full) {
       if (last_warp && cute::elect_one_sync())
         LoadSequelStep<kTransposed>(pipe, tile, step, full);
-      full.arrive();
+      cutlass::arch::cpasync_barrier_arrive_noinc(
+          reinterpret_cast<uint64_t*>(&full));
     });
   });
   asm volatile("cp.async.wait_all;" ::: "memory");

@@ -19,6 +19,7 @@ template <typename Config>
 __device__ __forceinline__ void PrefetchScales(const Pipeline<Config>& pipe,
                                                const Tile& tile) {
   const Gemm& gemm = pipe.plan.gemm;
+  constexpr int kMostBytes = 32 << 10;
   const int end =
       min(tile.column + pipe.plan.tiling.columns, gemm.output.columns);
   for (int i = 0; i <= gemm.transform.gated; ++i) {
@@ -30,90 +31,98 @@ __device__ __forceinline__ void PrefetchScales(const Pipeline<Config>& pipe,
     };
     const std::byte* first = row(tile.column, 0);
     const int64_t bytes = row(end - 1, encoding.row_stride) - first;
-    if (bytes > pipe.plan.prefetch_scales) return;
+    if (bytes > kMostBytes) return;
 #pragma unroll 1
     for (int at = Lane() * kLineBytes; at < bytes; at += kWarpSize * kLineBytes)
       asm volatile("prefetch.global.L2 [%0];" ::"l"(first + at));
   }
 }
 
-// kGroupThreads threads. Beyond the depth, finite scales become zero.
+// A team's loads for one step. Beyond the depth, finite scales become zero.
 template <typename T, typename Scale, typename Config>
-__device__ __forceinline__ void LoadScalesOfType(Pipeline<Config>& pipe) {
+__device__ __forceinline__ void LoadScaleStep(Pipeline<Config>& pipe,
+                                              const Tile& tile, int step) {
   constexpr bool kBytes = Config::kOperands == Operands::kBytes;
-  constexpr int kPassColumns = kGroupThreads / Config::kColumnScales,
-                kPasses = 2 * Config::kConsumers * kBlockColumns / kPassColumns;
-  using Staged = std::conditional_t<kBytes, float, T>;
+  constexpr int kBlocks = 2 * Config::kConsumers, kRuns = Config::kColumnScales,
+                kRunColumns = kBlockColumns / kRuns,
+                kRowRuns = kBytes ? Config::kMaxRows / kScaleTeam : 0;
+  static_assert(kScaleTeam == kBlockColumns);
   const Gemm& gemm = pipe.plan.gemm;
-  const unsigned thread = threadIdx.x % kGroupThreads;
-  const int offset = thread % Config::kColumnScales * Config::kScaleDepth;
-  const unsigned line = thread / Config::kColumnScales;
-  const auto block_of = [&](int pass) {
-    return (pass * kPassColumns + line) / kBlockColumns;
-  };
-  pipe.ForPasses([&](const Tile& tile, bool) {
-    const Scale* matrices[2];
+  const unsigned thread = threadIdx.x % kScaleTeam;
+  const int k =
+      step * Config::kStepDepth + thread % kRuns * Config::kScaleDepth;
+  Scale scales[kBlocks][kRuns];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const Encoding& encoding = gemm.encodings[i & gemm.transform.gated];
-      matrices[i] = static_cast<const Scale*>(encoding.scales) +
-                    tile.matrix * encoding.matrix_stride;
-      asm("" : "+l"(matrices[i]));  // Or the sum is redone for each scale.
-    }
-    uint32_t rows[kPasses];
+  for (int block = 0; block < kBlocks; ++block) {
+    const Encoding& encoding = gemm.encodings[block & gemm.transform.gated];
+    const Scale* first = static_cast<const Scale*>(encoding.scales) +
+                         tile.matrix * encoding.matrix_stride +
+                         (min(k, gemm.depth - 1) >> encoding.in_shift);
+    asm("" : "+l"(first));  // Or the sum is redone for each scale.
+    const uint32_t skipped = encoding.first_row,
+                   row_bytes = encoding.row_stride * sizeof(Scale);
+    uint32_t start = skipped + pipe.BlockColumn(tile, block) + thread / kRuns;
+    asm volatile("" : "+r"(start));  // Or every step's offsets would be kept.
 #pragma unroll
-    for (int i = 0; i < kPasses; ++i) {
-      const Encoding& encoding =
-          gemm.encodings[block_of(i) & gemm.transform.gated];
-      const uint32_t column = min(pipe.BlockColumn(tile, block_of(i)) +
-                                      (i * kPassColumns + line) % kBlockColumns,
-                                  gemm.output.columns - 1);
-      rows[i] =
-          ((uint32_t(encoding.first_row) + column) >> encoding.out_shift) *
-          uint32_t(encoding.row_stride);
+    for (int i = 0; i < kRuns; ++i) {
+      uint32_t row =
+          min(start + i * kRunColumns, skipped + gemm.output.columns - 1);
+      if (Config::kCode == Code::kE4M3) row >>= encoding.out_shift;
+      scales[block][i] = *InGlobal(reinterpret_cast<const Scale*>(
+          reinterpret_cast<const std::byte*>(first) + row * row_bytes));
     }
-    float row_scale = 0;
-    if (kBytes && thread < tile.rows) {
-      row_scale = *RowScale(
-          gemm.rows.data, gemm.rows.stride,
-          gemm.rows.gather ? pipe.Rows().tokens[thread] : tile.row + thread);
-    }
-    const Range steps = pipe.Steps();
-#pragma unroll 1
-    for (int step = steps.first; step < steps.end; ++step) {
-      const int k = step * Config::kStepDepth + offset;
-      const uint32_t index =
-          min(k, gemm.depth - 1) >> gemm.encodings[0].in_shift;
-      Scale scales[kPasses];
+  }
+  float row_scales[kRowRuns + 1] = {};
+  const bool last = step == pipe.Steps().end - 1;
 #pragma unroll
-      for (int i = 0; i < kPasses; ++i)
-        scales[i] = InGlobal(block_of(i) % 2 ? matrices[1]
-                                             : matrices[0])[rows[i] + index];
-      pipe.FillStages({step, step + 1}, [&](int, Barrier& full) {
-        const float gain = k >= gemm.depth ? 0
-                           : kBytes        ? 1
-                                           : Decoder<T, Config::kCode>::kGain;
-        Staged* staged = reinterpret_cast<Staged*>(pipe.StageScales(0));
+  for (int i = 0; i < kRowRuns; ++i) {
+    const int row = i * kScaleTeam + thread;
+    if (!last || row >= tile.rows) break;
+    const std::byte* rows = static_cast<const std::byte*>(gemm.rows.data);
+    row_scales[i] =
+        *(gemm.rows.gather
+              ? RowScale(pipe.AfterPacks(rows, pipe.Rows().tokens[row]),
+                         gemm.rows.stride, 0)
+              : RowScale(rows, gemm.rows.stride, tile.row + row));
+  }
+  pipe.FillStages({step, step + 1}, [&](int, Barrier& full) {
+    using Staged = std::conditional_t<kBytes, float, T>;
+    const float gain = k >= gemm.depth ? 0
+                       : kBytes        ? 1
+                                       : Decoder<T, Config::kCode>::kGain;
+    Staged* staged = reinterpret_cast<Staged*>(pipe.StageScales(0)) + thread;
 #pragma unroll
-        for (int i = 0; i < kPasses; ++i) {
-          if (i * kPassColumns >= pipe.WeightBlocks() * kBlockColumns) break;
-          staged[i * kGroupThreads + thread] = ValueOfScale(scales[i]) * gain;
-        }
-        if (kBytes && thread < tile.rows)
-          pipe.StageRowScales()[thread] = row_scale;
-        full.arrive();
-      });
+    for (int i = 0; i < kBlocks * kRuns; ++i) {
+      if (i / kRuns >= pipe.WeightBlocks()) break;
+      staged[i * kScaleTeam] =
+          ValueOfScale(scales[i / kRuns][i % kRuns]) * gain;
     }
+#pragma unroll
+    for (int i = 0; i < kRowRuns; ++i) {
+      if (i * kScaleTeam + thread < tile.rows)
+        pipe.StageRowScales()[i * kScaleTeam + thread] = row_scales[i];
+    }
+    full.arrive();
   });
 }
 
+// kGroupThreads threads. Two teams take the steps in turn, as a step is over
+// sooner than a load.
 template <typename T, typename Config>
 __device__ __forceinline__ void LoadScales(Pipeline<Config>& pipe) {
-  static_assert(Config::kMaxRows <= kGroupThreads);
   if constexpr (Config::kOperands == Operands::kBytes) AwaitPredecessor();
   WithScaleType(pipe.plan.gemm.encodings[0].scale_type, [&]<typename S>(S) {
-    if constexpr (std::is_same_v<S, uint8_t> == (Config::kCode == Code::kE2M1))
-      LoadScalesOfType<T, S>(pipe);
+    if constexpr (std::is_same_v<S, uint8_t> ==
+                  (Config::kCode == Code::kE2M1)) {
+      bool mine = threadIdx.x % kGroupThreads < kScaleTeam;
+      pipe.ForPasses([&](const Tile& tile, bool) {
+        const Range steps = pipe.Steps();
+#pragma unroll 1
+        for (int step = steps.first; step < steps.end; ++step, mine = !mine)
+          mine ? LoadScaleStep<T, S>(pipe, tile, step)
+               : pipe.stage.Advance(pipe.plan.layout.stages);
+      });
+    }
   });
 }
 

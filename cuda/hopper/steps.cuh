@@ -25,7 +25,6 @@ struct Stage {
   int row_lines_bytes;  // From one line of each row to the next.
   const std::byte* scales;
   const float* row_scales;
-  int tile_rows;
   bool first, last;  // Of a pass.
 };
 
@@ -88,7 +87,7 @@ class StageDecoder {
   static constexpr int kPairBytes = Config::kWeightBits / 4;
   // Otherwise the four lanes read the same pack.
   static constexpr bool kSingly = kPairBytes == 2;
-  static constexpr bool kLoadAhead = Config::kConsumers == 1;
+  static constexpr bool kLoadAhead = Config::kConsumers == kNarrow || kSingly;
 
   struct alignas(Config::kColumnScales * sizeof(T)) Scales {
     T at[Config::kColumnScales];
@@ -130,70 +129,60 @@ __device__ __forceinline__ int RowOffset(const Stage& stage, int depth) {
   return bytes / kLineBytes * stage.row_lines_bytes + bytes % kLineBytes;
 }
 
-// A wgmma of few rows takes as long as one of 64, so narrow tiles use mma.sync,
-// on kOctets runs of eight rows.
-template <typename T, typename Config, int kOctets, int kChunks>
+// For up to eight rows, on mma.sync.
+template <typename T, typename Config, int kChunks>
 __device__ __forceinline__ void StepByWarps(const Stage& stage,
                                             Sums<kChunks>& sums) {
   using Weights = StageDecoder<T, Config>;
   Weights weights(stage);
 #pragma unroll
   for (int batch = 0; batch < Weights::kBatches; ++batch) {
-    mma::Fragment rows[kOctets];
-#pragma unroll
-    for (int i = 0; i < kOctets; ++i)
-      mma::LoadFragment<cute::SM75_U32x4_LDSM_N>(
-          stage.rows + batch / 2 * stage.row_lines_bytes + i * kSwizzleBytes +
-              Swizzled(Lane() % 8, batch % 2 * 4 + Lane() / 8),
-          rows[i]);
+    mma::Fragment rows;
+    mma::LoadFragment<cute::SM75_U32x4_LDSM_N>(
+        stage.rows + batch / 2 * stage.row_lines_bytes +
+            Swizzled(Lane() % 8, batch % 2 * 4 + Lane() / 8),
+        rows);
     typename Weights::Batch fragments;
     weights.Decode(batch, fragments);
 #pragma unroll
-    for (int i = 0; i < 4 * kOctets; ++i) {
-      const int k = i / (2 * kOctets), block = i % 2, octet = i / 2 % kOctets;
-      const mma::Fragment& w = fragments[k][block];
-      float* d = sums.block[block][octet / 2].at + octet % 2 * 4;
+    for (int i = 0; i < 4; ++i) {
+      const mma::Fragment& w = fragments[i / 2][i % 2];
+      float* d = sums.block[i % 2][0].at;
       mma::Instruction<T>::fma(d[0], d[1], d[2], d[3], w[0], w[1], w[2], w[3],
-                               rows[octet][2 * k], rows[octet][2 * k + 1], d[0],
-                               d[1], d[2], d[3]);
+                               rows[i / 2 * 2], rows[i / 2 * 2 + 1], d[0], d[1],
+                               d[2], d[3]);
     }
   }
 }
 
+// One batch is decoded while the one before it is multiplied.
 template <typename T, bool kTransposed, typename Config, int kUsed, int kChunks>
   requires(Config::kOperands == Operands::kDecoded)
 __device__ __forceinline__ void Step(const Stage& stage, Sums<kChunks>& sums) {
-  if constexpr (Config::kConsumers == kNarrow) {
-    if (kUsed == 1 && stage.tile_rows <= 8)
-      return StepByWarps<T, Config, 1>(stage, sums);
-    return StepByWarps<T, Config, 2 * kUsed>(stage, sums);
-  } else {
-    using Weights = StageDecoder<T, Config>;
-    Weights weights(stage);
-    // One batch is decoded while the one before it is multiplied.
+  using Weights = StageDecoder<T, Config>;
+  Weights weights(stage);
 #pragma unroll
-    for (int batch = 0; batch < Weights::kBatches; ++batch) {
-      typename Weights::Batch fragments;
-      weights.Decode(batch, fragments);
+  for (int batch = 0; batch < Weights::kBatches; ++batch) {
+    typename Weights::Batch fragments;
+    weights.Decode(batch, fragments);
 #pragma unroll
-      for (int i = 0; i < 16; ++i)
-        cute::warpgroup_fence_operand(fragments[i / 8][i / 4 % 2][i % 4]);
-      cute::warpgroup_arrive();
+    for (int i = 0; i < 16; ++i)
+      cute::warpgroup_fence_operand(fragments[i / 8][i / 4 % 2][i % 4]);
+    cute::warpgroup_arrive();
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const mma::Fragment& w = fragments[i / 2][i % 2];
-        Issue<RegisterInstruction<T, kUsed>>(
-            sums.block[i % 2][0].at, true, w[0], w[1], w[2], w[3],
-            Lines(stage.rows)
-                .Descriptor(RowOffset<T>(
-                    stage, batch * Weights::kBatchDepth + i / 2 * 16)));
-      }
-      cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<1>();
+    for (int i = 0; i < 4; ++i) {
+      const mma::Fragment& w = fragments[i / 2][i % 2];
+      Issue<RegisterInstruction<T, kUsed>>(
+          sums.block[i % 2][0].at, true, w[0], w[1], w[2], w[3],
+          Lines(stage.rows)
+              .Descriptor(RowOffset<T>(
+                  stage, batch * Weights::kBatchDepth + i / 2 * 16)));
     }
-    // Or ptxas would wait after every product.
-    cute::warpgroup_wait<0>();
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<1>();
   }
+  // Or ptxas would wait after every product.
+  cute::warpgroup_wait<0>();
 }
 
 // Each step's sums are scaled and added in float32, which the tensor cores' own

@@ -20,6 +20,7 @@ __device__ __forceinline__ void DecodeBlocks(const Gemm& gemm, int matrix,
                                              std::byte* stage) {
   constexpr int kOctets = kLineValues<T> / 8, kLines = kGroupThreads / kOctets,
                 kPasses = kBlockColumns / kLines, kBytes = BitsOf(kCode);
+  constexpr int kAheadBytes = 2 * kLineBytes;
   const int octet = threadIdx.x % kOctets, line = threadIdx.x / kOctets;
   const int present = gemm.depth - k - 8 * octet;
   k = present > 0 ? k + 8 * octet : 0;
@@ -45,6 +46,9 @@ __device__ __forceinline__ void DecodeBlocks(const Gemm& gemm, int matrix,
       }
     };
     const int bytes = BytesOf(kCode, max(present, 0));
+    if (octet < kPasses && bytes > kAheadBytes)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(
+          codes + column(block, octet) * stack.row_stride + kAheadBytes));
     if ((reinterpret_cast<uintptr_t>(codes) | stack.row_stride) % 4 == 0) {
       load(uint32_t(), bytes);
     } else {

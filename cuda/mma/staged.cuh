@@ -5,6 +5,7 @@
 #ifndef JAX_MOE_CUDA_MMA_STAGED_CUH_
 #define JAX_MOE_CUDA_MMA_STAGED_CUH_
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -158,8 +159,15 @@ __global__ void __launch_bounds__(kGroupThreads)
 
 template <typename T, typename Size>
 void LaunchStaged(Chain& chain, const Grid& grid, const Plan& plan) {
-  if (plan.gemm.quantized())
-    return chain.Launch<StagedKernel<T, Size, OnMmaSync<T>, true>>(grid, plan);
+  if (plan.gemm.quantized()) {
+    // Decoding waits for its loads, so more blocks serve better than more
+    // stages.
+    using Lean = StagedSize<Size::kMaxRows, 2>;
+    return chain.Launch<StagedKernel<T, Lean, OnMmaSync<T>, true>>(
+        {grid.blocks, grid.threads,
+         std::min(grid.shared_bytes, Lean::kStages * Lean::kStageBytes)},
+        plan);
+  }
   chain.Launch<StagedKernel<T, Size, OnMmaSync<T>>>(grid, plan);
 }
 
