@@ -72,7 +72,8 @@ class Pipeline {
       init(control.stage_full, 1 + row_loaders + Config::kScaled * kScaleTeam);
       control.tile_wanted.init(1), control.sums_full.init(1);
     } else if (part == 1) {
-      init(control.stage_empty, 2 * WeightBlocks());
+      init(control.stage_empty,
+           2 * WeightBlocks() * (Config::kScaled ? kWarpSize : 1));
       init(control.turn, 4);
     } else {
       init(control.tile_full, kWarpSize);
