@@ -179,6 +179,8 @@ class SavedTest(OnCpu):
 
     def test_orbax(self):
         orbax = pytest.importorskip("orbax.checkpoint")
+        # With no target, Orbax looks only among the default backend's devices.
+        self.enterContext(jax.default_device(jax.devices()[0]))
         folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
         saver, layouts = self.enterContext(orbax.StandardCheckpointer()), self.layouts()
         saver.save(folder / "all", {"w": layouts})

@@ -198,7 +198,8 @@ class ProductTest(parameterized.TestCase):
     def test_same_bits_with_any_number_of_threads(self):
         source = f"import {__name__} as test; print(test.digest_of_results())"
         digests = {output(source, JAX_MOE_NUM_THREADS=count) for count in ("1", "7")}
-        self.assertEqual(digests, {digest_of_results() + "\n"})
+        with CPU[0].selected():
+            self.assertEqual(digests, {digest_of_results() + "\n"})
 
 
 class LayerTest(parameterized.TestCase):
