@@ -94,7 +94,8 @@ class Consumer {
 
   __device__ __forceinline__ void Release(int stage) const {
     // Each lane reads scales, whereas wgmma reads for the whole warp.
-    if (Config::kScaled || Lane() == 0) pipe_.control.stage_empty[stage].arrive();
+    if (Config::kScaled || Lane() == 0)
+      pipe_.control.stage_empty[stage].arrive();
   }
 
   __device__ __forceinline__ void SkipPass() {
