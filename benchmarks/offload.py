@@ -54,7 +54,7 @@ class Stack:
         self.layers = [jax_moe.offload(self.whole) for _ in range(count)]
         copies, arrays = math.ceil(COLD_BYTES["cpu"] / bytes_of(whole)), jax.device_get(whole)
         self.on_cpu = [jax.device_put(arrays, self.cpu, may_alias=False) for _ in range(copies)]
-        device = jax.sharding.SingleDeviceSharding(self.gpu, memory_kind="device")
+        device = jax.sharding.make_single_device_sharding(self.gpu, memory_kind="device")
         self.copy_seconds = seconds_per_call(
             lambda: jax.block_until_ready(jax.device_put(self.layers[0].host, device)), lambda: None
         )

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 from jax.typing import ArrayLike
 
 from jax_moe import _arguments as arguments
@@ -101,7 +101,7 @@ def pin(array: Any, device: Any) -> Array:
     """`array` in the pinned host memory of `device`, copied only if it is not there yet."""
     if isinstance(array, jax.core.Tracer):
         raise TypeError("offload must be called outside jit; pass its result as an argument")
-    pinned = SingleDeviceSharding(device, memory_kind="pinned_host")
+    pinned = make_single_device_sharding(device, memory_kind="pinned_host")
     if isinstance(array, Array) and array.sharding == pinned:
         return array
     if isinstance(array, Array) and array.devices() != {device}:
