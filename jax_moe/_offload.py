@@ -120,7 +120,7 @@ def pin(array: Any, device: Any) -> Array:
 def _view(pinned: Array) -> np.ndarray:
     """Valid while `pinned` lives. `np.asarray` would copy all of it, and keep the copy."""
     memory = (ctypes.c_uint8 * pinned.nbytes).from_address(pinned.unsafe_buffer_pointer())
-    return np.frombuffer(memory, pinned.dtype).reshape(pinned.shape)
+    return np.frombuffer(memoryview(memory), pinned.dtype).reshape(pinned.shape)
 
 
 def _stack_of(experts: Experts) -> tuple[int, ...]:
