@@ -9,7 +9,7 @@ import jax_moe
 import oracle
 from harness import BEST, BF16, CUDA, F16, assert_rows_close, assert_same_bits, on
 from layers import Layer
-from quantized_kernels_test import KINDS, Stack, experts_of, product, rows
+from quantized_kernels_test import KINDS, Stack, experts_of, product, rows, stacks_for
 
 # With no GPU, the CPU checks the tests themselves.
 KERNELS = CUDA or BEST
@@ -21,13 +21,7 @@ TALL = Layer(tokens=2900, experts=5, hidden=416, intermediate=352, matrices="gat
 
 def layer_of(kind, layer):
     """The inputs, and the same with exact weights."""
-    h, i = layer.hidden, layer.intermediate
-    shapes = {"gate": (i, h), "up": (i, h), "gate_up": (2 * i, h), "down": (h, i)}
-    stacks = {
-        name: Stack(kind, layer.experts, *shapes[name], seed=seed)
-        for seed, name in enumerate([*layer.matrices.split(), "down"])
-    }
-    inputs = layer.inputs()
+    stacks, inputs = stacks_for(kind, layer), layer.inputs()
     biases = {
         f"{name}_bias": getattr(inputs.experts, f"{name}_bias") for name in layer.biases.split()
     }
