@@ -147,7 +147,8 @@ class MoeCell(Cell):
     def steps(self) -> int:
         """More where a step is short, so that dispatching the sequence costs next to nothing."""
         if self.tokens > 256:
-            return 2
+            flops = 2 * self.tokens * self.sizes.top_k * self.sizes.expert_params
+            return 8 if self.device == "gpu" and flops < 3e11 else 2
         experts = min(self.tokens * self.sizes.top_k, self.sizes.experts)
         return 64 if experts * self.sizes.expert_params < 75e6 else 8
 

@@ -40,9 +40,7 @@ def _jax_peer(peer: str, devices: tuple[str, ...], processes: int = 1) -> Conten
         threads=4,
         processes=processes,
         # `lax.ragged_dot` multiplies every row by every expert, and runs out of memory.
-        accepts=lambda cell: (
-            peer != "lax" or cell.tokens <= (4096 if cell.device == "gpu" else 256)
-        ),
+        accepts=lambda cell: peer != "lax" or cell.tokens <= 256,
         family="JAX peer",
     )
 

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any
 
+from benchmarks import programs
 from benchmarks.cases import Cell
 
 
@@ -56,11 +57,14 @@ def _serve(
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Standard output is the table's.
     os.environ["JAX_PLATFORMS"] = "cuda,cpu" if cells[0].device == "gpu" else "cpu"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    if cells[0].device == "gpu":  # Contenders have many programs in common, and so have runs.
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(programs.BUILT / "xla")
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     prepare = pkgutil.resolve_name(f"benchmarks.contenders.{function}")
     with ThreadPoolExecutor(threads) as pool:
         spread = pool.map if threads > 1 else map
         prepared = list(spread(lambda cell: _attempt(prepare, cell, **options), cells))
-    pipe.send("ready")
+    pipe.send(sum(os.times()[:4]))
     pipe.recv()
     for measure in prepared:
         pipe.send(measure if isinstance(measure, str) else _attempt(measure))
@@ -122,12 +126,12 @@ def run(
                 rows[name].setdefault(contender.stand_in(row), []).append(row)
             shares = _shares(contender, list(rows[name]))
             workers += [_Worker(name, contender, share) for share in shares]
-        ready = {}
+        busy, taken = (dict.fromkeys(contenders, 0.0) for _ in range(2))
         for worker in workers:
-            worker.receive(start + setup_timeout - time.monotonic())
-            ready[worker.name] = time.monotonic() - start
-        print(f"prepared by {_seconds(ready)}", file=sys.stderr)
-        taken = dict.fromkeys(ready, 0.0)
+            seconds = worker.receive(start + setup_timeout - time.monotonic())
+            busy[worker.name] += 0 if isinstance(seconds, str) else seconds
+        elapsed = time.monotonic() - start
+        print(f"prepared in {elapsed:.1f} s, with CPU times of {_seconds(busy)}", file=sys.stderr)
         # Those that are compared run close together, as a host's speed drifts.
         groups = [cell.group for cell in cells]
         for worker in sorted(workers, key=lambda worker: groups.index(worker.cells[0].group)):

@@ -99,8 +99,7 @@ def routing(cell: RouteCell, ours: bool) -> Measure:
 
 def sorted_layer(cell: MoeCell, peer: str) -> Measure:
     dots = ragged_dots(peer, cell)
-    inputs = cell.inputs(transposed=False)[
-        : jax_steps.MOST_PEER_STEPS if cell.device == "gpu" else 1
-    ]
+    # XLA compiles each step's sort anew, and these steps are long enough to hide the dispatch.
+    inputs = cell.inputs(transposed=False)[: 8 if cell.device == "gpu" else 1]
     steps = [functools.partial(sort_and_multiply, dot) for dot in dots]
-    return jax_steps.prepare_fastest(steps, inputs, functools.partial(_error, False))
+    return jax_steps.prepare(steps, inputs, functools.partial(_error, False))

@@ -29,9 +29,8 @@ def our_ragged(cell: RaggedCell, transposed: bool) -> Measure:
 
 
 def ragged(cell: RaggedCell, peer: str) -> Measure:
-    inputs = cell.inputs(transposed=False)[: jax_steps.MOST_PEER_STEPS]
     error = functools.partial(_ragged_error, False)
-    return jax_steps.prepare_fastest(ragged_dots(peer, cell), inputs, error)
+    return jax_steps.prepare(ragged_dots(peer, cell), cell.inputs(transposed=False), error)
 
 
 def _chain(

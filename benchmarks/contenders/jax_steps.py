@@ -4,7 +4,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +12,22 @@ import numpy as np
 from jax import Array
 
 from benchmarks.cases import Random
-from benchmarks.timing import Measure, Measurement, seconds_per_call
+from benchmarks.timing import BATCH_SECONDS, Measure, Measurement, seconds_per_call
 
 # Peers are imported, traced and lowered one at a time; only compiling runs in parallel.
 TRACING = threading.Lock()
-# A peer's steps are slow to compile, and long enough that this many hide the dispatch.
-MOST_PEER_STEPS = 16
+# Configurations get a short trial, and those this close to the best are then timed in full.
+TRIAL_SECONDS, TRIAL_MARGIN = 0.003, 1.05
 
 
-def compile_ahead(function: Callable[..., Any], *args: Any, **options: Any) -> jax.stages.Compiled:
+def _compile(function: Callable[..., Any], *args: Any, **options: Any) -> jax.stages.Compiled:
     with TRACING:
         lowered = jax.jit(function, **options).lower(*args)
     return lowered.compile()
+
+
+# For what is not timed.
+_compile_untuned = functools.partial(_compile, compiler_options={"xla_gpu_autotune_level": 0})
 
 
 @functools.cache
@@ -35,14 +39,14 @@ def _repeater(shape: tuple[int, ...], dtype: str, period: int) -> Callable[[np.n
         index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
         return values[index % period]
 
-    return compile_ahead(repeat, jax.ShapeDtypeStruct((period,), jnp.dtype(dtype)))
+    return _compile_untuned(repeat, jax.ShapeDtypeStruct((period,), jnp.dtype(dtype)))
 
 
 @functools.cache
 def _zeros(shape: tuple[int, ...], dtype: Any) -> Callable[[], Array]:
     if math.prod(shape) < 1 << 20:
         return lambda: jax.device_put(np.zeros(shape, dtype), may_alias=False)
-    return compile_ahead(lambda: jnp.zeros(shape, dtype))
+    return _compile_untuned(lambda: jnp.zeros(shape, dtype))
 
 
 def _maker(leaf: Random | np.ndarray) -> Callable[[], Array]:
@@ -94,17 +98,38 @@ def _after(previous: list[Any], args: Any) -> Any:
     return jax.tree.unflatten(tree, leaves)
 
 
+def _survivors(function: Callable[[Any], Any], candidates: Sequence[Any]) -> list[Any]:
+    """The results that `function` has; it may refuse all the candidates but one."""
+    results, failures = [], []
+    for candidate in candidates:
+        try:
+            results.append(function(candidate))
+        except Exception as failure:
+            failures.append(failure)
+    if not results:
+        raise failures[0]
+    return results
+
+
+class _Program(NamedTuple):
+    run: jax.stages.Compiled
+    output: Any  # The shapes of one step's result.
+
+
 def prepare(
-    step: Callable[..., Any],
+    step: Callable[..., Any] | Sequence[Callable[..., Any]],
     inputs: Sequence[tuple[Any, ...]],
     error: Callable[..., Array] | None,
     **xla_flags: Any,
 ) -> Measure:
-    """`inputs` has each step's arguments; `error` takes the first step's result, then those."""
+    """`inputs` has each step's arguments; `error` takes the first step's result, then those.
+
+    Several `step`s are a peer's configurations. The fastest that accepts the shapes counts.
+    """
     flat, tree = jax.tree.flatten(inputs)
     keys = [leaf if isinstance(leaf, Random) else id(leaf) for leaf in flat]
     leaves = dict(zip(keys, flat, strict=True))
-    one = jax.jit(step)
+    shapes = [jax.ShapeDtypeStruct(leaf.shape, jnp.dtype(leaf.dtype)) for leaf in leaves.values()]
 
     def arguments(arrays: Sequence[Any]) -> Any:
         by_key = dict(zip(leaves, arrays, strict=True))
@@ -114,53 +139,46 @@ def prepare(
     on_gpu, count = jax.default_backend() == "gpu", len(inputs)
     kept = [i for i in range(count) if not on_gpu or i == 0 or i >= count - 2]
 
-    def sequence(_: Any, arrays: Sequence[Array]) -> list[Any]:
-        outputs: list[Any] = []
-        for args in arguments(arrays):
-            outputs.append(one(*(_after(outputs[-2:], args) if outputs else args)))
-        return [outputs[i] for i in kept]
+    def build(step: Callable[..., Any]) -> _Program:
+        one = jax.jit(step)
 
-    shapes = [jax.ShapeDtypeStruct(leaf.shape, jnp.dtype(leaf.dtype)) for leaf in leaves.values()]
-    with TRACING:
-        output = one.eval_shape(*arguments(shapes)[0])
-    # Results overwrite the last run's, so that a CUDA graph replays with unchanged addresses.
-    outputs = [output] * len(kept)
-    run = compile_ahead(
-        sequence, outputs, shapes, donate_argnums=0, keep_unused=True, compiler_options=xla_flags
-    )
-    if 0 < (run.as_text() or "").count('custom_call_target="jax_moe_') < count:
-        raise RuntimeError("XLA dropped some of the steps")
+        def sequence(_: Any, arrays: Sequence[Array]) -> list[Any]:
+            outputs: list[Any] = []
+            for args in arguments(arrays):
+                outputs.append(one(*(_after(outputs[-2:], args) if outputs else args)))
+            return [outputs[i] for i in kept]
+
+        with TRACING:
+            output = one.eval_shape(*arguments(shapes)[0])
+        # Results overwrite the last run's, so that a CUDA graph replays with unchanged addresses.
+        options = {"donate_argnums": 0, "keep_unused": True, "compiler_options": xla_flags}
+        run = _compile(sequence, [output] * len(kept), shapes, **options)
+        if 0 < (run.as_text() or "").count('custom_call_target="jax_moe_') < count:
+            raise RuntimeError("XLA dropped some of the steps")
+        return _Program(run, output)
+
+    programs = _survivors(build, step if isinstance(step, Sequence) else [step])
+    output = programs[0].output
     zeros = jax.tree.map(lambda like: _zeros(like.shape, like.dtype), output)
-    judge = error and compile_ahead(error, output, *arguments(shapes)[0])
+    judge = error and _compile_untuned(error, output, *arguments(shapes)[0])
     makers = {key: _maker(leaf) for key, leaf in leaves.items()}
 
-    def measure() -> Measurement:
+    def measure(program: _Program, batch_seconds: float = BATCH_SECONDS) -> Measurement:
         arrays, state = _materialize(makers), [jax.tree.map(lambda f: f(), zeros) for _ in kept]
 
         def launch() -> None:
-            state[:] = run(state, arrays)
+            state[:] = program.run(state, arrays)
 
-        seconds = seconds_per_call(launch, lambda: jax.block_until_ready(state[-1])) / count
+        seconds = seconds_per_call(launch, lambda: jax.block_until_ready(state[-1]), batch_seconds)
         return Measurement(
-            seconds, float(judge(state[0], *arguments(arrays)[0])) if judge else None
+            seconds / count, float(judge(state[0], *arguments(arrays)[0])) if judge else None
         )
 
-    return measure
+    def measure_fastest() -> Measurement:
+        if len(programs) == 1:
+            return measure(programs[0])
+        trials = _survivors(lambda own: (measure(own, TRIAL_SECONDS).seconds, own), programs)
+        bound = TRIAL_MARGIN * min(seconds for seconds, _ in trials)
+        return min(measure(own) for seconds, own in trials if seconds <= bound)
 
-
-def prepare_fastest(steps: Sequence[Callable[..., Any]], *args: Any) -> Measure:
-    """The fastest of a peer's configurations, among those that accept the shapes."""
-
-    def survivors(function: Callable[[Any], Any], candidates: Sequence[Any]) -> list[Any]:
-        results, failures = [], []
-        for candidate in candidates:
-            try:
-                results.append(function(candidate))
-            except Exception as failure:
-                failures.append(failure)
-        if not results:
-            raise failures[0]
-        return results
-
-    measures = survivors(lambda step: prepare(step, *args), steps)
-    return lambda: min(survivors(lambda measure: measure(), measures))
+    return measure_fastest
