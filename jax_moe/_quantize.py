@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -48,8 +47,6 @@ def quantize_named(
     layout = Layout(format, block, transposed).fitted(*w.shape[-2:][:: 1 if transposed else -1])
     is_concrete = isinstance(w, Array) and not isinstance(w, jax.core.Tracer)
     sharding = w.sharding if is_concrete else jax.typeof(w).sharding
-    if isinstance(w, jax.core.Tracer) and sharding.mesh.auto_axes:
-        jax.debug.inspect_array_sharding(w, callback=functools.partial(_warn_of_gather, name))
     if not isinstance(sharding, NamedSharding) or not any(sharding.spec):
         return _quantize(w, layout)
 
@@ -62,16 +59,6 @@ def quantize_named(
             f" got shards of shape {sharding.shard_shape(w.shape)}"
         )
     return _quantize_shards(w, layout, sharding.mesh, axes)
-
-
-def _warn_of_gather(name: str, sharding: jax.sharding.Sharding) -> None:
-    """Only the compiler knows how an array is sharded over automatic axes."""
-    if not sharding.is_fully_replicated:
-        warnings.warn(
-            f"under jit, quantize gathers {name} over automatic mesh axes."
-            " Call it outside jit, or make those axes explicit.",
-            stacklevel=1,
-        )
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -89,7 +76,29 @@ def _quantize_shards(w: Array, layout: Layout, mesh: Any, axes: tuple[Any, ...])
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _quantize(w: Array, layout: Layout, across: Any = None) -> Quantized:
-    """One band of one matrix at a time. `across` names the mesh axes that divide a channel."""
+    """`across` names the mesh axes that divide a channel."""
+    mesh = jax.typeof(w).sharding.mesh
+    may_be_sharded = w.size and any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+    values, scales = (_encode_at_once if may_be_sharded else _encode_in_turn)(w, layout, across)
+    return Quantized.tree_unflatten(layout, (values, scales, layout.stamp(w.shape[:-2])))
+
+
+def _encode_at_once(w: Array, layout: Layout, across: Any) -> tuple[Array, Array]:
+    """For automatic mesh axes, over which XLA would gather an array that a loop slices."""
+    matrices = w if layout.transposed else w.mT
+    *stack, outputs, inputs = matrices.shape
+    height = layout.block_shape(inputs)[0]
+    padded = jnp.pad(matrices, [*[(0, 0)] * len(stack), (0, -outputs % height), (0, 0)])
+    encode: Callable[..., Any] = functools.partial(_encode, layout=layout, across=across)
+    for _ in range(len(stack) + 1):
+        encode = jax.vmap(encode)
+    bands = encode(padded.reshape(*stack, -1, height, inputs))
+    values, scales = (lax.collapse(array, len(stack), len(stack) + 2) for array in bands)
+    return values[..., :outputs, :], scales
+
+
+def _encode_in_turn(w: Array, layout: Layout, across: Any) -> tuple[Array, Array]:
+    """One band of one matrix at a time, so that little is ever in float32."""
     stack, order = w.shape[:-2], 1 if layout.transposed else -1
     outputs, inputs = w.shape[-2:][::order]
     matrices, format = w.reshape(math.prod(stack), *w.shape[-2:]), FORMATS[layout.format]
@@ -131,8 +140,7 @@ def _quantize(w: Array, layout: Layout, across: Any = None) -> Quantized:
         # Flat, or XLA would transpose the values in a second pass.
         arrays.insert(0, _to_fp8(weights.ravel(), spread.ravel()).reshape(weights.shape))
     values, scales = (array.reshape(stack + array.shape[1:]) for array in arrays)
-    stamp = layout.stamp(stack)
-    return Quantized.tree_unflatten(layout, (values, scales, stamp))
+    return values, scales
 
 
 def _encode(band: Array, layout: Layout, across: Any) -> tuple[Array, Array]:

@@ -181,13 +181,19 @@ class MeshTest(OnCpu):
         for q in ours.up, ours.down:
             np.testing.assert_array_equal(jax_moe.dequantize(q), plain(q))
 
-    def test_quantize_under_jit_warns_of_a_gather(self):
-        mesh, w = mesh_of(AUTO, a=4), WIDE.inputs().experts.up
-        quantize = jax.jit(lambda w: jax_moe.quantize(w, "int8"))
-        expected = quantize(place(mesh, w, P()))
-        with self.assertWarnsRegex(UserWarning, "quantize gathers w"):
-            q = quantize(place(mesh, w, P("a")))
-        np.testing.assert_array_equal(q.values, expected.values)
+    @parameterized.parameters(*DEFAULTS.values())
+    def test_quantize_under_jit_on_automatic_axes(self, format, block):
+        mesh = mesh_of(AUTO, a=2, b=2, c=2)
+        quantize = jax.jit(lambda w: jax_moe.quantize(w, format, block=block))
+        for shape, spec in ((4, 256, 256), P("a", "b", "c")), ((2, 70, 150), P("a")):
+            w = normal(np.random.default_rng(0), shape, F32)
+            placed = place(mesh, w, spec)
+            compiled = quantize.lower(placed).compile()
+            q, wanted = compiled(placed), quantize(w)
+            self.assertLessEqual({name for name, _ in collectives(compiled)}, {"all-reduce"})
+            self.assertEqual(q.values.sharding.spec, P(spec[0], *spec[:0:-1]))
+            np.testing.assert_array_equal(q.values, wanted.values)
+            np.testing.assert_array_equal(q.scales, wanted.scales)
 
     def test_inside_shard_map(self):
         inputs, mesh = quantized(WIDE, "int4"), mesh_of(a=4)
