@@ -2,7 +2,9 @@
 
 import argparse
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -12,7 +14,7 @@ from jax import Array
 
 import jax_moe
 from benchmarks import workers
-from benchmarks.cases import COLD_BYTES, LAYERS, MoeCell, Random
+from benchmarks.cases import COLD_BYTES, LAYERS, Cell, MoeCell, Random
 from benchmarks.moe import PEERS
 from benchmarks.timing import seconds_per_call
 from jax_moe._offload import bytes_of
@@ -36,6 +38,12 @@ def one_layer(cell: MoeCell, format: str, activations: bool) -> jax_moe.Experts:
     return experts if format == PLAIN else experts.quantize(format, activations=activations)
 
 
+def at_once(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """Copying a stack's weights would take one thread longer than all the measurements."""
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(function, items))
+
+
 @jax.jit
 def model(x: Array, layers: Sequence[Any], ids: Sequence[Array], weights: Array) -> Array:
     """A step for each of `ids`, going round the layers."""
@@ -53,18 +61,21 @@ class Stack:
         self.whole = whole
         self.layers = [jax_moe.offload(self.whole) for _ in range(count)]
         copies, arrays = math.ceil(COLD_BYTES["cpu"] / bytes_of(whole)), jax.device_get(whole)
-        self.on_cpu = [jax.device_put(arrays, self.cpu, may_alias=False) for _ in range(copies)]
+        self.on_cpu = at_once(
+            lambda own: jax.device_put(own, self.cpu, may_alias=False), [arrays] * copies
+        )
         device = jax.sharding.make_single_device_sharding(self.gpu, memory_kind="device")
         self.copy_seconds = seconds_per_call(
             lambda: jax.block_until_ready(jax.device_put(self.layers[0].host, device)), lambda: None
         )
 
     def keep_on_gpu(self, count: int) -> None:
-        for i, layer in enumerate(self.layers):
-            self.layers[i] = jax_moe.offload(layer, on_gpu=range(count))
+        self.layers = [jax_moe.offload(layer) for layer in self.layers]  # Frees the hot ones.
+        self.layers = at_once(lambda own: jax_moe.offload(own, on_gpu=range(count)), self.layers)
 
-    def measure(self, cell: MoeCell, hot: int, depth: int) -> list[str]:
-        steps, rounds = (depth, 3) if cell.tokens <= 16 else (LONG_STEPS, 1)
+    def measure(self, cell: MoeCell, hot: int, depth: int) -> tuple[float, list[str]]:
+        """A layer's seconds, and the table's columns."""
+        steps, rounds = (depth, 5) if cell.tokens <= 16 else (LONG_STEPS, 1)
         ids, weights = cell.routings
         ids = np.resize(ids, (steps, *ids.shape[1:]))
         x = draw(Random((cell.tokens, cell.sizes.hidden), PLAIN))
@@ -91,7 +102,18 @@ class Stack:
         )
         error = np.linalg.norm(y - expected) / np.linalg.norm(expected)
         times = [f"{t * 1e6:,.0f}" if t else "" for t in (ours, cpu, gpu, copy)]
-        return [*times, f"{ours / max(min(cpu, copy), gpu):.2f}", f"{error:.4f}"]
+        return ours, [*times, f"{ours / max(min(cpu, copy), gpu):.2f}", f"{error:.4f}"]
+
+
+def _compare_with_kt_kernel(ours: dict[tuple[str | None, Cell], float], cells: list[Any]) -> None:
+    peers = {name: PEERS[name] for name, _ in ours if name}
+    for name, cell, result in workers.run(peers, cells, setup_timeout=120, timeout=120):
+        if isinstance(result, str):
+            sys.exit(f"{name} failed: {result}")
+        print(
+            f"{name} alone, {cell.label()['tokens']} tokens: {result.seconds * 1e6:,.0f} µs,"
+            f" {result.seconds / ours[name, cell]:.2f} times our first such row."
+        )
 
 
 def main() -> None:
@@ -102,27 +124,33 @@ def main() -> None:
     flags.add_argument("--tokens", nargs="+", type=int, default=[1, 4096])
     flags.add_argument("--on-gpu", nargs="+", type=float, default=[0, 0.25, 0.5], help="shares")
     flags.add_argument("--depth", type=int, default=48, help="layers in the model")
-    flags.add_argument("--distinct", type=int, help="layers with memory of their own; default all")
-    flags.add_argument("--kt-kernel", action="store_true", help="also time its layer at one token")
+    flags.add_argument(
+        "--host-gb", type=float, default=60, help="the layers share weights if they would need more"
+    )
+    flags.add_argument("--kt-kernel", action="store_true", help="also time its layer alone")
     args = flags.parse_args()
 
     cells = [MoeCell("cpu", PLAIN, args.layer, tokens) for tokens in args.tokens]
     print(f"| {' | '.join(HEADINGS)} |\n|---|{'--:|' * (len(HEADINGS) - 1)}")
+    notes, first_times = [], dict[tuple[str | None, Cell], float]()
     for format in args.formats:
-        stack = Stack(one_layer(cells[0], format, args.activations), args.distinct or args.depth)
+        whole = one_layer(cells[0], format, args.activations)
+        count = min(args.depth, math.ceil(args.host_gb * 1e9 / bytes_of(whole)))
+        notes.append(f"{format}: {count} distinct layers, {count * bytes_of(whole) / 1e9:.1f} GB.")
+        stack = Stack(whole, count)
         for share in args.on_gpu:
             hot = round(share * cells[0].sizes.experts)
             stack.keep_on_gpu(hot)
             for cell in cells:
-                row = [format, str(cell.tokens), str(hot), *stack.measure(cell, hot, args.depth)]
-                print(f"| {' | '.join(row)} |", flush=True)
+                seconds, columns = stack.measure(cell, hot, args.depth)
+                first_times.setdefault((KT_KERNEL.get(format), cell), seconds)
+                print(f"| {format} | {cell.tokens} | {hot} | {' | '.join(columns)} |", flush=True)
         del stack
     if memory := jax.devices()[0].memory_stats():
-        print(f"\nThe GPU's pool is {memory['bytes_limit'] / 1e9:.1f} GB.", flush=True)
+        notes.append(f"The GPU's pool is {memory['bytes_limit'] / 1e9:.1f} GB.")
+    print("", *notes, sep="\n", flush=True)
     if args.kt_kernel:
-        peers = {name: PEERS[name] for format, name in KT_KERNEL.items() if format in args.formats}
-        for name, _, result in workers.run(peers, [MoeCell("cpu", PLAIN, args.layer, 1)], 120, 120):
-            print(f"{name}: {result if isinstance(result, str) else f'{result[0] * 1e6:,.0f} µs'}")
+        _compare_with_kt_kernel(first_times, cells)
 
 
 if __name__ == "__main__":
