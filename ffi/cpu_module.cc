@@ -69,8 +69,7 @@ void RunEmptyStages(int stages) {
 }  // namespace
 
 NB_MODULE(_cpu, module) {
-  Module<cpu::Backend>::Define(module);
-  Module<cpu::Backend>::DefineOffload<cpu::Offload>(module);
+  Module<cpu::Backend>::Define<cpu::Offload>(module);
   module.attr("open_mailbox") =
       nb::capsule(reinterpret_cast<void*>(OpenMailbox{cpu::NewMailbox}));
   module.def("offload_scratch_bytes", OffloadScratchBytes, nb::arg("tokens"),

@@ -43,8 +43,7 @@ double LinkBytes() {
 }  // namespace
 
 NB_MODULE(_cuda, module) {
-  ffi::Module<Backend, cudaStream_t>::Define(module);
-  ffi::Module<Backend, cudaStream_t>::DefineOffload<Offload>(module);
+  ffi::Module<Backend, cudaStream_t>::Define<Offload>(module);
   module.def("connect_worker", [](const nanobind::capsule& open_mailbox) {
     ConnectWorker(reinterpret_cast<OpenMailbox>(open_mailbox.data()));
   });

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <exception>
+#include <new>
 #include <stdexcept>
 #include <string>
 
@@ -23,10 +24,16 @@ namespace jax_moe::ffi {
 template <typename Backend, typename... Stream>
 class Module {
  public:
+  // `kOffload` is the backend's function for offloaded layers.
+  template <auto kOffload>
   static void Define(nanobind::module_& module) {
     nanobind::dict handlers;
     Register<RunRoute>(handlers);
     Register<RunMoe>(handlers);
+    Register<RunOffload<Backend, kOffload, Stream...>>(handlers);
+    Register<RunRaggedDot>(handlers);
+    Register<RunGroupedGemm>(handlers);
+    Register<RunReduceRows>(handlers);
     module.attr("handlers") = handlers;
     module.attr("MAX_EXPERTS") = kMaxExperts;
 
@@ -41,29 +48,12 @@ class Module {
         },
         "dtype"_a, "tokens"_a, "top_k"_a, "experts"_a, "hidden"_a,
         "intermediate"_a, "output"_a, "gated"_a);
-
-    if constexpr (requires { &Backend::RaggedDot; }) {
-      Register<RunRaggedDot>(handlers);
-      module.def("ragged_dot_scratch_bytes", &Backend::RaggedDotScratchBytes,
-                 "groups"_a);
-    }
-    if constexpr (requires { &Backend::GroupedGemm; }) {
-      Register<RunGroupedGemm>(handlers);
-      module.def("grouped_gemm_scratch_bytes",
-                 &Backend::GroupedGemmScratchBytes, "products"_a);
-    }
-    if constexpr (requires { &Backend::ReduceRows; }) {
-      Register<RunReduceRows>(handlers);
-      module.def("reduce_rows_scratch_bytes", &Backend::ReduceRowsScratchBytes,
-                 "rows"_a, "length"_a);
-    }
-  }
-
-  // `kOffload` is the backend's function for offloaded layers.
-  template <auto kOffload>
-  static void DefineOffload(nanobind::module_& module) {
-    nanobind::dict handlers = module.attr("handlers");
-    Register<RunOffload<Backend, kOffload, Stream...>>(handlers);
+    module.def("ragged_dot_scratch_bytes", &Backend::RaggedDotScratchBytes,
+               "groups"_a);
+    module.def("grouped_gemm_scratch_bytes", &Backend::GroupedGemmScratchBytes,
+               "products"_a);
+    module.def("reduce_rows_scratch_bytes", &Backend::ReduceRowsScratchBytes,
+               "rows"_a, "length"_a);
   }
 
  private:
@@ -121,17 +111,20 @@ class Module {
                                 xla::ffi::RemainingArgs operands,
                                 xla::ffi::RemainingRets results,
                                 xla::ffi::Dictionary attributes) {
-    const auto message = [](const std::exception& failure) {
-      return std::string(Operation::kName) + ": " + failure.what();
+    const auto message = [](const char* reason) {
+      return std::string(Operation::kName) + ": " + reason;
     };
     try {
       Call call(operands, results, attributes);
       Operation::Run(stream..., call);
       return xla::ffi::Error::Success();
     } catch (const std::invalid_argument& failure) {
-      return xla::ffi::Error::InvalidArgument(message(failure));
+      return xla::ffi::Error::InvalidArgument(message(failure.what()));
+    } catch (const std::bad_alloc&) {
+      return {xla::ffi::ErrorCode::kResourceExhausted,
+              message("out of host memory")};
     } catch (const std::exception& failure) {
-      return xla::ffi::Error::Internal(message(failure));
+      return xla::ffi::Error::Internal(message(failure.what()));
     }
   }
 

@@ -1,8 +1,8 @@
 // The custom call of an offloaded layer:
 //
 // (`ParseMoe`'s operands for all the experts; if some are hot, those for the
-// hot
-//  ones and hot_index [L,E]) -> (y, partial sums as y, scratch, moe's scratch)
+//  hot ones and hot_index [L,E])
+//     -> (y, partial sums as y, scratch, moe's scratch)
 // `ParseMoe`'s attributes, with `present` running on through the second set;
 // bool has_hot; int32 chunks, chunk_size; float read_cost, row_cost, patience.
 
