@@ -18,9 +18,10 @@ from jax_moe import _arguments as arguments
 from jax_moe._experts import Activation, Experts
 from jax_moe._moe import moe
 from jax_moe._offload import Offloaded
+from jax_moe._operands import RoutingRule
 from jax_moe._quantize import quantize_named
 from jax_moe._quantized import Block, Layout, Quantized, block_of
-from jax_moe._routing import Routing, route
+from jax_moe._routing import check_rule, route, static_rule
 
 DEFAULT_KERNEL_INIT = initializers.lecun_normal()
 # Arrays by parameter name, in dictionaries by part.
@@ -123,8 +124,7 @@ def check_options(options: BlockOptions) -> None:
         _layout(options)
     if not isinstance(options.activation, Activation):
         Activation(options.activation)
-    logits = jax.ShapeDtypeStruct((options.num_experts,), jnp.float32)
-    jax.eval_shape(lambda logits: _route(options, logits, None), logits)
+    check_rule(static_rule(_rule(options)), options.num_experts)
 
 
 def _layout(options: BlockOptions) -> Layout:
@@ -296,7 +296,7 @@ def apply(
         return ids if mask is None else jnp.where(mask[..., None], ids, -1)
 
     bias = of_layer(params["selection_bias"]) if options.selection_bias else None
-    ids, weights = _route(options, dense("router", x), bias)
+    ids, weights = route(dense("router", x), bias=bias, **_rule(options)._asdict())
     ids, x_cast = masked(ids), x.astype(dtype)
     rows = dense("to_latent", x_cast).astype(dtype) if options.latent_size else x_cast
     held = offloaded_of(options, params) if "offloaded" in params else experts
@@ -342,11 +342,8 @@ def _check_call(
         )
 
 
-def _route(options: BlockOptions, logits: Array, bias: Array | None) -> Routing:
-    rule = ("score", "renormalize", "scale", "num_groups", "top_groups", "group_score")
-    return route(
-        logits, options.top_k, bias=bias, **{name: getattr(options, name) for name in rule}
-    )
+def _rule(options: BlockOptions) -> RoutingRule:
+    return RoutingRule(*(getattr(options, name) for name in RoutingRule._fields))
 
 
 def _exact_dot(rows: Array, kernel: Array) -> Array:

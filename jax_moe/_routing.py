@@ -55,25 +55,28 @@ def route(
       top_groups: A token picks only from its best `top_groups` groups.
       group_score: Ranks a group by "top2", the sum of its best two scores, or by "max".
     """
-    arguments.check_choice("score", score, SCORES)
-    arguments.check_choice("group_score", group_score, GROUP_SCORES)
-    rule = RoutingRule(
-        top_k=arguments.static_count("top_k", top_k),
-        score=score,
-        renormalize=arguments.static_bool("renormalize", renormalize),
-        scale=arguments.static_float("scale", scale),
-        num_groups=arguments.static_count("num_groups", num_groups),
-        top_groups=arguments.static_count("top_groups", top_groups),
-        group_score=group_score,
+    rule = RoutingRule(top_k, score, renormalize, scale, num_groups, top_groups, group_score)
+    return _route(logits, bias, static_rule(rule))
+
+
+def static_rule(rule: RoutingRule) -> RoutingRule:
+    """Checks each option by itself, and gives it a Python type."""
+    arguments.check_choice("score", rule.score, SCORES)
+    arguments.check_choice("group_score", rule.group_score, GROUP_SCORES)
+    return rule._replace(
+        top_k=arguments.static_count("top_k", rule.top_k),
+        renormalize=arguments.static_bool("renormalize", rule.renormalize),
+        scale=arguments.static_float("scale", rule.scale),
+        num_groups=arguments.static_count("num_groups", rule.num_groups),
+        top_groups=arguments.static_count("top_groups", rule.top_groups),
     )
-    return _route(logits, bias, rule)
 
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)
 def _route(logits: Array, bias: Array | None, rule: RoutingRule) -> Routing:
     arguments.check_floating("logits", logits)
     arguments.check_axes("logits", logits, "...", "E")
-    _check_rule(rule, logits.shape[-1])
+    check_rule(rule, logits.shape[-1])
     if logits.dtype not in _native.DTYPES:
         logits = logits.astype(jnp.float32)
     if bias is not None:
@@ -83,7 +86,7 @@ def _route(logits: Array, bias: Array | None, rule: RoutingRule) -> Routing:
     return Routing(*_ROUTE(logits, bias, rule=rule))
 
 
-def _check_rule(rule: RoutingRule, experts: int) -> None:
+def check_rule(rule: RoutingRule, experts: int) -> None:
     arguments.check_at_most("logits", experts, _native.MAX_EXPERTS, "experts")
     if experts % rule.num_groups:
         raise ValueError(f"num_groups must divide the {experts} experts; got {rule.num_groups}")
