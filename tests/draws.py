@@ -14,6 +14,8 @@ from quantized_kernels_test import KINDS, Stack, stacks_for
 EFFORT = int(os.environ.get("JAX_MOE_TEST_EFFORT", "1"))
 INT32 = np.iinfo(np.int32)
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "identity")
+# The tolerance for three roundings to fp8, the coarser of the formats that activations take.
+ROUNDED_ACTIVATIONS = 0.15
 
 
 def seeds(count):

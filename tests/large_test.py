@@ -7,6 +7,7 @@ from absl.testing import parameterized
 
 import jax_moe
 import oracle
+from draws import in_format
 from harness import BF16, CPU, CUDA, assert_rows_close, normal, on
 from layers import Layer, skewed_routing
 from quantized_kernels_test import Stack
@@ -31,10 +32,10 @@ class Periodic:
 
 
 class LargeTest(parameterized.TestCase):
-    @on(FAST)
-    def test_slots_times_hidden(self, kernel):
+    @on(FAST, {"plain": None, **FORMATS})
+    def test_slots_times_hidden(self, kernel, kind):
         layer = Layer(PERIOD, 8, 16, 7168, 64, transposed=True)
-        base, experts, *_ = layer.inputs()
+        (base, experts, *_), exact = in_format(layer, kind)
         x = Periodic(base, 56_000)
         ids, weights = skewed_routing(np.random.default_rng(0), 56_000, 8, 16)
         sample = np.r_[0:56_000:1999, 55_990:56_000]
@@ -42,7 +43,7 @@ class LargeTest(parameterized.TestCase):
             lambda base, *rest: jax_moe.moe(x.expand(base), *rest)[sample],
             *(base, experts, ids, weights),
         )
-        expected = oracle.moe(x[sample], experts, ids[sample], weights[sample])
+        expected = oracle.moe(x[sample], exact, ids[sample], weights[sample])
         assert_rows_close(y, expected, layer.tolerance(kernel))
 
     def check_many_experts(self, kernel, base, exact, count, transposed):

@@ -6,6 +6,7 @@ from absl.testing import parameterized
 
 import jax_moe
 import oracle
+from formats import DEFAULTS, plain
 from harness import CUDA, EVERY, F32, NATIVE, assert_rows_close, assert_same_bits, on
 from layers import Layer, few_and_many
 
@@ -101,18 +102,25 @@ class ValuesTest(parameterized.TestCase):
         y = layer.check(kernel, inputs)
         self.assertEqual(np.flatnonzero(np.isnan(y).any(1)).tolist(), [3, 11])
 
-    @on(EVERY, {kind: kind for kind in ("silu", "gelu", "gelu_tanh", "relu2")})
-    def test_activation_over_a_wide_range(self, kernel, kind):
+    WIDE = {kind: (kind, None) for kind in ("silu", "gelu", "gelu_tanh", "relu2")} | {
+        f"silu_{format}": ("silu", format) for format in DEFAULTS
+    }
+
+    @on(EVERY, WIDE)
+    def test_activation_over_a_wide_range(self, kernel, case):
         """Identity matrices and a bias of one for `up` make the output the activation itself."""
+        kind, format = case
         magnitudes = np.geomspace(1e-4, 1e4, 2048)
         x = np.concatenate([magnitudes, -magnitudes]).astype(F32).reshape(64, 64)
         eye = np.eye(64, dtype=F32)[None]
         experts = jax_moe.Experts(
             gate=eye, up=0 * eye, down=eye, up_bias=np.ones((1, 64), F32), activation=kind
         )
+        experts = experts.quantize(format) if format else experts
         with jax.default_matmul_precision("highest"):
             y = kernel.run(jax_moe.moe, x, experts, np.zeros((64, 1), int), np.ones((64, 1), F32))
-        exact = oracle.activate(experts.activation, oracle.f64(x), 1.0)
+        one = float(plain(experts).gate[0, 0, 0])  # As the format holds it.
+        exact = one * oracle.activate(experts.activation, one * oracle.f64(x), 1.0)
         # Far down the negative tail the value vanishes, and only its absolute error can matter.
         np.testing.assert_array_less(
             np.abs(y - exact), 1e-5 * np.abs(exact) + 1e-6 * (x < -1) + 1e-30

@@ -27,6 +27,7 @@ from harness import (
 from jax_moe import _offload_call
 from jax_moe._operands import Held, Tokens
 from layers import Layer
+from quantized_values_test import hard_routings
 
 LAYER = Layer(experts=8)
 STACK = LAYER.but(stack=(3,), biases="up down")
@@ -107,16 +108,23 @@ class ResultsTest(parameterized.TestCase):
     @on(BEST)
     def test_padding_nans_and_a_bad_index_stay_in_their_places(self, kernel):
         inputs = offloaded(LAYER)
-        inputs.ids[:3], inputs.ids[3, 0], inputs.x[[0, 5]], inputs.weights[1] = (
-            -1,
-            99,
-            np.nan,
-            np.inf,
-        )
+        inputs.ids[:3], inputs.ids[3, 0] = -1, 99
+        inputs.x[[0, 5]], inputs.weights[1] = np.nan, np.inf
         index = jnp.asarray([3, -7, 2, 2**30, -1, 0, -1, -1])
         experts = dataclasses.replace(inputs.experts, hot_index=index)
         with streaming("shared"):
             check(kernel, LAYER, inputs._replace(experts=experts))
+
+    @on(BEST, {name: name for name in STREAMS})
+    def test_one_program_on_hard_routings(self, kernel, stream):
+        for tokens in (10, 300):
+            layer = LAYER.but(tokens=tokens, top_k=4)
+            inputs, exact = offloaded(layer), layer.inputs().experts
+            with streaming(stream):
+                run = kernel.compile(jax_moe.moe, *inputs, xla_gpu_graph_min_graph_size=1)
+            for x, *routing in hard_routings(inputs, layer.experts):
+                y = run(x, inputs.experts, *routing)
+                assert_rows_close(y, oracle.moe(x, exact, *routing), layer.tolerance(kernel))
 
     @on(BEST)
     def test_hot_experts_are_read_from_their_copies(self, kernel):

@@ -10,13 +10,10 @@ from absl.testing import parameterized
 import jax_moe
 import oracle
 import reductions_test
-from draws import Draw, in_format, seeds, stored_and_exact
+from draws import ROUNDED_ACTIVATIONS, Draw, in_format, seeds, stored_and_exact
 from harness import BEST, F32, NATIVE, assert_rows_close, assert_same_bits, normal, on
 from poison import BYTES, filled, poisoned
 from quantized_kernels_test import Stack
-
-# Three roundings to fp8, the coarser of the formats that activations take.
-ROUNDED_ACTIVATIONS = 0.15
 
 
 def run_poisoned(kernel, function, *args, full_precision=False):

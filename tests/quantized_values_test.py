@@ -1,12 +1,14 @@
 """The routings, sizes and values that break kernels, in every quantized format."""
 
+import dataclasses
+
 import jax
 import numpy as np
 from absl.testing import parameterized
 
 import jax_moe
 import oracle
-from draws import INT32, in_format
+from draws import INT32, ROUNDED_ACTIVATIONS, in_format
 from harness import BEST, BF16, CUDA, NATIVE, assert_rows_close, on
 from layers import Layer
 from quantized_kernels_test import KINDS, Stack, rows
@@ -44,6 +46,29 @@ class QuantizedValuesTest(parameterized.TestCase):
             for x, *routing in hard_routings(inputs, layer.experts):
                 y = run(x, inputs.experts, *routing)
                 assert_rows_close(y, oracle.moe(x, exact, *routing), layer.tolerance(kernel))
+
+    @on(KERNELS, FORMATS)
+    def test_hard_routings_with_rounded_activations(self, kernel, kind):
+        for tokens in (19, 1100):
+            layer = Layer(tokens, 4, 8, 128, 128)
+            inputs, exact = in_format(layer, kind)
+            experts = dataclasses.replace(inputs.experts, quantize_activations=True)
+            run = kernel.compile(jax_moe.moe, *inputs._replace(experts=experts), **GRAPH)
+            for x, *routing in hard_routings(inputs, layer.experts):
+                expected = oracle.moe(x, exact, *routing)
+                assert_rows_close(run(x, experts, *routing), expected, ROUNDED_ACTIVATIONS)
+
+    @on(CUDA, FORMATS)
+    def test_graph_replays_with_new_weights(self, kernel, kind):
+        for tokens in (19, 1100):
+            layers = [Layer(tokens, 2, 4, 128, 128, seed=seed) for seed in range(2)]
+            cases = [in_format(layer, kind) for layer in layers]
+            placed = jax.device_put([inputs for inputs, _ in cases])
+            run = kernel.compile(jax_moe.moe, *placed[0], **GRAPH)
+            for i in (0, 0, 1, 0):
+                inputs, exact = cases[i]
+                expected = oracle.moe(*inputs._replace(experts=exact))
+                assert_rows_close(run(*placed[i]), expected, layers[i].tolerance(kernel))
 
     @on(KERNELS, FORMATS)
     def test_nan_scales_of_unused_experts(self, kernel, kind):

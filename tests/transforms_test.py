@@ -10,6 +10,7 @@ from absl.testing import parameterized
 
 import jax_moe
 import oracle
+from formats import DEFAULTS, plain
 from harness import BEST, BF16, CPU, F32, PLAIN_JAX, assert_rows_close, custom_calls, normal, on
 from layers import Inputs, Layer, both_orientations
 
@@ -189,11 +190,17 @@ def every_layer(x, experts, ids, weights, offset=0):
 
 
 class ShardMapTest(parameterized.TestCase):
-    @on([*BEST, PLAIN_JAX], {"checked": True, "unchecked": False})
-    def test_scan_then_psum(self, kernel, check_vma):
+    FORMS = {"checked": (True, None), "unchecked": (False, None)} | {
+        format: (True, format) for format in DEFAULTS
+    }
+
+    @on([*BEST, PLAIN_JAX], FORMS)
+    def test_scan_then_psum(self, kernel, form):
+        check_vma, format = form
         devices = jax.devices(kernel.device.platform)[:4]
         mesh = jax.sharding.Mesh(np.array(devices), ("experts",))
         x, experts, *_ = STACKED.but(dtype=F32, bias_dtype=F32).inputs()
+        experts = jax.device_get(experts.quantize(format)) if format else experts
         logits = normal(np.random.default_rng(0), (12, 8), F32)
 
         def shard(x, experts, logits):
@@ -209,7 +216,7 @@ class ShardMapTest(parameterized.TestCase):
             shard, mesh=mesh, in_specs=specs, out_specs=jax.P(), check_vma=check_vma
         )
         routing = oracle.route(logits, 2)[:2]
-        expected = oracle.stack(oracle.moe(x, experts, *routing, layer=i) for i in range(3))
+        expected = oracle.stack(oracle.moe(x, plain(experts), *routing, layer=i) for i in range(3))
         assert_rows_close(kernel.run(sharded, x, experts, logits), expected, kernel.tolerance(F32))
 
     def test_eager_over_tokens(self):
