@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import os
 import subprocess
 import sys
 import time
@@ -145,7 +146,10 @@ def _import_milliseconds() -> float:
     source = (
         "import jax, time; t = time.perf_counter(); import jax_moe; print(time.perf_counter()-t)"
     )
-    return 1e3 * min(float(subprocess.check_output([sys.executable, "-c", source])) for _ in "123")
+    # With bytecode, as an installed package has.
+    settings = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    command = [sys.executable, "-c", source]
+    return 1e3 * min(float(subprocess.check_output(command, env=settings)) for _ in range(3))
 
 
 def _print(title: str, rows: list[dict[str, Any]]) -> None:
