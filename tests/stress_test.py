@@ -23,7 +23,7 @@ MEMORY_SLACK = 16 << 20
 
 
 def mixed_calls(kernel):
-    """Compiled calls with their arguments bound: inline and pooled, and each GPU path."""
+    """Compiled calls with their arguments bound: inline, pooled, offloaded, and each GPU path."""
     rng = np.random.default_rng(0)
     x, stack = normal(rng, (70, 128), BF16), normal(rng, (5, 128, 128), BF16, 0.1)
     layers = [
@@ -39,7 +39,12 @@ def mixed_calls(kernel):
             x = jax_moe.moe(x, experts, *jax_moe.route(x[:, :4], 2))
         return x
 
+    def placed(leaf):
+        return leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf, kernel.device)
+
+    short = Layer(3, experts=8).inputs()
     calls = [
+        (jax_moe.moe, *short._replace(experts=jax_moe.offload(short.experts, on_gpu=[1, 2]))),
         *((jax_moe.moe, *in_format(*layer)[0]) for layer in layers),
         (routed_twice, *Layer().inputs()),
         (jax_moe.ragged_dot, x, stack, np.int32([30, 0, 1, 33, 2])),
@@ -51,7 +56,7 @@ def mixed_calls(kernel):
     return [
         functools.partial(
             kernel.compile(function, *args, xla_gpu_graph_min_graph_size=2),
-            *jax.device_put(args, kernel.device),
+            *jax.tree.map(placed, args),
         )
         for function, *args in calls
     ]
