@@ -8,7 +8,7 @@ import numpy as np
 import jax_moe
 from harness import BF16, DTYPES
 from layers import Layer
-from quantized_kernels_test import KINDS, Stack, stacks_for
+from stacks import KINDS, Stack, stacks_for
 
 # Multiplies the seeds of the property tests and the calls of the stress test.
 EFFORT = int(os.environ.get("JAX_MOE_TEST_EFFORT", "1"))
@@ -75,6 +75,23 @@ class Draw:
             stack=(self.size(4),),
             seed=self.seed,
         )
+
+
+def hard_routings(inputs, experts):
+    """Each as `(x, ids, weights)`."""
+    x, _, ids, weights = inputs
+    rng = np.random.default_rng(0)
+    yield x, np.repeat(ids[:, :1], ids.shape[1], 1), weights
+    yield x, np.full_like(ids, experts - 1), weights
+    yield np.full_like(x, np.nan), np.full_like(ids, -1), weights * np.nan
+    stray = (rng.random(ids.shape) < 0.3) | (np.arange(len(x)) % 5 == 0)[:, None]
+    strays = rng.choice(np.int32([-1, experts, INT32.min, INT32.max]), ids.shape)
+    spoiled = x.copy()
+    spoiled[::5] = np.nan
+    yield spoiled, np.where(stray, strays, ids), np.where(stray, np.nan, weights)
+    lopsided = np.full_like(ids, -1)
+    lopsided.flat[: experts + 32] = [*range(experts), *[5] * 32]
+    yield x, lopsided, weights
 
 
 def stored_and_exact(stack, transposed):

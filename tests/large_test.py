@@ -10,8 +10,7 @@ import oracle
 from draws import in_format
 from harness import BF16, CPU, CUDA, assert_rows_close, normal, on
 from layers import Layer, skewed_routing
-from quantized_kernels_test import Stack
-from quantized_values_test import FORMATS
+from stacks import FORMATS, Stack
 
 FAST = CUDA + [kernel for kernel in CPU if kernel.name == "amx"]
 # Prime, so that an offset that wraps at a power of two lands on other values.

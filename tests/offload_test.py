@@ -11,6 +11,7 @@ from absl.testing import parameterized
 
 import jax_moe
 import oracle
+from draws import hard_routings
 from formats import DEFAULTS, plain
 from harness import (
     BEST,
@@ -27,7 +28,6 @@ from harness import (
 from jax_moe import _offload_call
 from jax_moe._operands import Held, Tokens
 from layers import Layer
-from quantized_values_test import hard_routings
 
 LAYER = Layer(experts=8)
 STACK = LAYER.but(stack=(3,), biases="up down")

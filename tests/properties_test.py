@@ -13,7 +13,7 @@ import reductions_test
 from draws import ROUNDED_ACTIVATIONS, Draw, in_format, seeds, stored_and_exact
 from harness import BEST, F32, NATIVE, assert_rows_close, assert_same_bits, normal, on
 from poison import BYTES, filled, poisoned
-from quantized_kernels_test import Stack
+from stacks import Stack
 
 
 def run_poisoned(kernel, function, *args, full_precision=False):

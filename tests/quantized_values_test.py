@@ -8,32 +8,15 @@ from absl.testing import parameterized
 
 import jax_moe
 import oracle
-from draws import INT32, ROUNDED_ACTIVATIONS, in_format
+from draws import INT32, ROUNDED_ACTIVATIONS, hard_routings, in_format
 from harness import BEST, BF16, CUDA, NATIVE, assert_rows_close, on
 from layers import Layer
-from quantized_kernels_test import KINDS, Stack, rows
+from quantized_kernels_test import rows
+from stacks import FORMATS, Stack
 
-FORMATS = {name: KINDS[name] for name in ("int8", "fp8_128", "int4_32", "mxfp4")}
 # The CPU's instruction sets share the code that reads the routing.
 KERNELS = [*BEST[:1], *CUDA]
 GRAPH = {"xla_gpu_graph_min_graph_size": 1}
-
-
-def hard_routings(inputs, experts):
-    """Each as `(x, ids, weights)`."""
-    x, _, ids, weights = inputs
-    rng = np.random.default_rng(0)
-    yield x, np.repeat(ids[:, :1], ids.shape[1], 1), weights
-    yield x, np.full_like(ids, experts - 1), weights
-    yield np.full_like(x, np.nan), np.full_like(ids, -1), weights * np.nan
-    stray = (rng.random(ids.shape) < 0.3) | (np.arange(len(x)) % 5 == 0)[:, None]
-    strays = rng.choice(np.int32([-1, experts, INT32.min, INT32.max]), ids.shape)
-    spoiled = x.copy()
-    spoiled[::5] = np.nan
-    yield spoiled, np.where(stray, strays, ids), np.where(stray, np.nan, weights)
-    lopsided = np.full_like(ids, -1)
-    lopsided.flat[: experts + 32] = [*range(experts), *[5] * 32]
-    yield x, lopsided, weights
 
 
 class QuantizedValuesTest(parameterized.TestCase):

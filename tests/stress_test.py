@@ -14,7 +14,7 @@ import jax_moe
 from draws import EFFORT, in_format
 from harness import BEST, BF16, F32, normal, on
 from layers import Layer
-from quantized_kernels_test import KINDS
+from stacks import KINDS
 
 THREADS = 8
 CALLS = 2000 * EFFORT
