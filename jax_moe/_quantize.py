@@ -48,7 +48,9 @@ def quantize_named(
     is_concrete = isinstance(w, Array) and not isinstance(w, jax.core.Tracer)
     sharding = w.sharding if is_concrete else jax.typeof(w).sharding
     if not isinstance(sharding, NamedSharding) or not any(sharding.spec):
-        return _quantize(w, layout)
+        # Only the compiler knows how a traced array lies along automatic axes.
+        unknown = isinstance(w, jax.core.Tracer) and sharding.mesh.auto_axes
+        return _quantize(w, layout, _encode_at_once if unknown and w.size else _encode_in_turn)
 
     axes = (*sharding.spec, *[None] * (w.ndim - len(sharding.spec)))
     stored = layout.stored_axes(axes, None)
@@ -66,7 +68,7 @@ def _quantize_shards(w: Array, layout: Layout, mesh: Any, axes: tuple[Any, ...])
     stored = layout.stored_axes(axes, None)
     across = stored[0][-1] if layout.block == CHANNEL else None
     return jax.shard_map(
-        lambda w: _quantize(w, layout, across),
+        lambda w: _quantize(w, layout, _encode_in_turn, across),
         mesh=mesh,
         in_specs=P(*axes),
         out_specs=Quantized.tree_unflatten(layout, (P(*own) for own in stored)),
@@ -74,12 +76,12 @@ def _quantize_shards(w: Array, layout: Layout, mesh: Any, axes: tuple[Any, ...])
     )(w)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _quantize(w: Array, layout: Layout, across: Any = None) -> Quantized:
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _quantize(
+    w: Array, layout: Layout, encode: Callable[..., Any], across: Any = None
+) -> Quantized:
     """`across` names the mesh axes that divide a channel."""
-    mesh = jax.typeof(w).sharding.mesh
-    may_be_sharded = w.size and any(mesh.shape[name] > 1 for name in mesh.auto_axes)
-    values, scales = (_encode_at_once if may_be_sharded else _encode_in_turn)(w, layout, across)
+    values, scales = encode(w, layout, across)
     return Quantized.tree_unflatten(layout, (values, scales, layout.stamp(w.shape[:-2])))
 
 
