@@ -14,7 +14,7 @@
 #include <mutex>
 #include <new>
 #include <optional>
-#include <stdexcept>
+#include <ranges>
 #include <thread>
 #include <utility>
 
@@ -76,20 +76,28 @@ WorkspacePtr NewWorkspace() {
   return {new (memory) Workspace, std::free};
 }
 
+// Each worker is offered its task on a cache line of its own, so that the
+// lines of a stage all travel at the same time.
 class Pool {
  public:
-  void Run(int64_t tasks, int threads, TaskFunction body,
-           Workspace& workspace) {
+  // The caller runs task 0, and then each that its worker has not yet taken.
+  void Run(int tasks, TaskFunction body, Workspace& workspace) {
     const std::lock_guard turn(turn_);
-    while (std::ssize(workers_) < threads - 1) AddWorker();
+    while (std::ssize(workers_) < tasks - 1) AddWorker();
+    const auto crew = workers_ | std::views::take(tasks - 1);
     body_ = body;
-    unfinished_.store(tasks, std::memory_order_relaxed);
-    wanted_workers_.store(threads - 1, std::memory_order_relaxed);
-    tickets_.store(static_cast<uint64_t>(tasks) << 32);
-    for (int i = 0; i < threads - 1; ++i) Wake(workers_[i]);
-    TakeTasks(workspace);
-    for (Backoff backoff; unfinished_.load(std::memory_order_acquire) > 0;) {
-      backoff.Pause();
+    for (Worker& worker : crew) {
+      worker.state.store(State::kOffered, std::memory_order_release);
+    }
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    for (Worker& worker : crew) Wake(worker);
+    RunTask(0, workspace);
+    for (Worker& worker : crew) {
+      if (worker.Take(State::kIdle)) RunTask(worker.task, workspace);
+    }
+    Backoff backoff;
+    for (Worker& worker : crew) {
+      while (worker.state.load() != State::kIdle) backoff.Pause();
     }
     if (failed_.load(std::memory_order_relaxed)) {
       failed_.store(false, std::memory_order_relaxed);
@@ -98,73 +106,72 @@ class Pool {
   }
 
  private:
+  enum class State { kIdle, kOffered, kBusy };
+
   struct alignas(64) Worker {
-    WorkspacePtr workspace = NewWorkspace();
+    explicit Worker(int task) : task(task) {}
+
+    // Whether this thread is the one that ends the offer.
+    bool Take(State next) {
+      State offered = State::kOffered;
+      return state.load() == offered &&
+             state.compare_exchange_strong(offered, next);
+    }
+
+    const int task;
+    const WorkspacePtr workspace = NewWorkspace();
     // No lock: a worker descheduled while it held one would stall the caller.
+    std::atomic<State> state = State::kIdle;
     std::atomic<int> asleep = false;
     std::atomic<Clock::time_point> signalled;
   };
 
-  static bool IsValid(uint64_t ticket) {
-    return static_cast<uint32_t>(ticket) < ticket >> 32;
-  }
-
   void AddWorker() {
-    const int index = workers_.size();
-    Worker& worker = workers_.emplace_back();
+    Worker& worker = workers_.emplace_back(workers_.size() + 1);
     try {
-      std::thread([this, &worker, index] { Work(worker, index); }).detach();
+      std::thread([this, &worker] { Work(worker); }).detach();
     } catch (...) {
       workers_.pop_back();
       throw;
     }
   }
 
-  // A valid ticket holds its stage open until it is reported, so `body_` is
-  // that stage's. A thread without one is waited for by nobody.
-  void TakeTasks(Workspace& workspace) {
-    int64_t finished = 0;
-    do {
-      const uint64_t ticket = tickets_.fetch_add(1);
-      if (!IsValid(ticket)) break;
-      try {
-        (*body_)(static_cast<uint32_t>(ticket), workspace);
-      } catch (...) {
-        if (!failed_.exchange(true)) failure_ = std::current_exception();
-      }
-      ++finished;
-      // Threads can all read the line at once, but write it only in turn.
-    } while (IsValid(tickets_.load(std::memory_order_relaxed)));
-    if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
-  }
-
-  bool HasWorkFor(int index) const {
-    return IsValid(tickets_.load()) &&
-           index < wanted_workers_.load(std::memory_order_relaxed);
-  }
-
-  [[noreturn]] void Work(Worker& worker, int index) {
-#ifdef __linux__
-    pthread_setname_np(pthread_self(), "jax_moe");
-#endif
-    Topology::Get().Bind(index + 1);
-    const FlushSubnormals flush;
-    while (true) {
-      for (Backoff backoff; !HasWorkFor(index); backoff.Pause()) {
-        if (backoff.waited() > std::chrono::microseconds(kIdleMicroseconds)) {
-          Sleep(worker, index);
-          backoff = {};
-        }
-      }
-      TakeTasks(*worker.workspace);
+  void RunTask(int task, Workspace& workspace) {
+    try {
+      (*body_)(task, workspace);
+    } catch (...) {
+      if (!failed_.exchange(true)) failure_ = std::current_exception();
     }
   }
 
-  // A sleeper sets `asleep` and reads the tickets; a caller sets the tickets
-  // and reads `asleep`. In sequential consistency one of them sees the other.
-  void Sleep(Worker& worker, int index) {
+  // A busy worker holds its stage open, so `body_` is that stage's.
+  [[noreturn]] void Work(Worker& worker) {
+#ifdef __linux__
+    pthread_setname_np(pthread_self(), "jax_moe");
+#endif
+    Topology::Get().Bind(worker.task);
+    const FlushSubnormals flush;
+    while (true) {
+      Backoff backoff;
+      for (; worker.state.load() != State::kOffered; backoff.Pause()) {
+        if (backoff.waited() > std::chrono::microseconds(kIdleMicroseconds)) {
+          Sleep(worker);
+          backoff = {};
+        }
+      }
+      if (!worker.Take(State::kBusy)) continue;
+      RunTask(worker.task, *worker.workspace);
+      worker.state.store(State::kIdle, std::memory_order_release);
+    }
+  }
+
+  // A sleeper sets `asleep` and reads `state`; a caller sets `state` and reads
+  // `asleep`. In sequential consistency one of them sees the other.
+  static void Sleep(Worker& worker) {
     worker.asleep.store(true);
-    if (HasWorkFor(index)) return worker.asleep.store(false);
+    if (worker.state.load() == State::kOffered) {
+      return worker.asleep.store(false);
+    }
     stats.sleeps.fetch_add(1, std::memory_order_relaxed);
     worker.asleep.wait(true);
     stats.wakeups.AddSince(worker.signalled);
@@ -182,13 +189,7 @@ class Pool {
   std::atomic<bool> failed_ = false;
   std::exception_ptr failure_;
 
-  // The stage's number of tasks in the high half, its next task in the low.
-  alignas(64) std::atomic<uint64_t> tickets_ = 0;
-  std::atomic<int> wanted_workers_ = 0;
-
   alignas(64) std::optional<TaskFunction> body_;
-
-  alignas(64) std::atomic<int64_t> unfinished_ = 0;
 };
 
 // Never destroyed, so the process may exit during a call. A forked child has
@@ -207,15 +208,20 @@ Pool& SharedPool() {
 }  // namespace
 
 void ParallelFor(Stage stage, int64_t tasks, TaskFunction body) {
-  if (tasks > INT32_MAX) throw std::length_error("too many tasks in a stage");
   const int threads = std::min<int64_t>(ThreadCount(), tasks);
   thread_local const WorkspacePtr workspace = NewWorkspace();
   const FlushSubnormals flush;
   const Clock::time_point start = Clock::now();
-  if (threads > 1) {
-    SharedPool().Run(tasks, threads, body, *workspace);
-  } else {
+  if (threads <= 1) {
     for (int64_t task = 0; task < tasks; ++task) body(task, *workspace);
+  } else if (tasks == threads) {
+    SharedPool().Run(threads, body, *workspace);
+  } else {
+    alignas(64) std::atomic<int64_t> next = 0;
+    const auto take_tasks = [&next, tasks, body](int64_t, Workspace& own) {
+      for (int64_t task; (task = next++) < tasks;) body(task, own);
+    };
+    SharedPool().Run(threads, take_tasks, *workspace);
   }
   stats[stage].AddSince(start);
 }

@@ -31,10 +31,10 @@ class TaskFunction {
 };
 
 // Runs tasks 0 to `tasks` - 1 on up to as many threads, the caller among them,
-// and then rethrows the first exception of any. Whichever thread is idle takes
-// the lowest task left, so a task may wait for an earlier one. Any thread may
-// call, except from a task; concurrent stages take turns. Tasks run with
-// subnormals flushed to zero, as XLA's own code does.
+// and then rethrows the first exception of any. No thread is waited for unless
+// it has joined the stage. Any thread may call, except from a task; concurrent
+// stages take turns. Tasks run with subnormals flushed to zero, as XLA's own
+// code does.
 void ParallelFor(Stage stage, int64_t tasks, TaskFunction body);
 
 // Cuts `rows` rows of about `row_bytes` of memory traffic each into tasks that
