@@ -24,8 +24,10 @@ namespace {
 
 struct Candidate {
   KernelChoice selected;
-  std::string_view setting;  // The value of JAX_MOE_CPU_ISA that asks for it.
-  std::string obstacle;      // Empty if it can run.
+  // A value of JAX_MOE_CPU_ISA asks for the first that can run of those whose
+  // setting starts with it.
+  std::string_view setting;
+  std::string obstacle;  // Empty if it can run.
 };
 
 Candidate MakeCandidate(const char* name, const char* setting,
@@ -85,7 +87,7 @@ std::vector<Candidate> X86Candidates() {
                             : RequestTiles()),
           MakeCandidate("avx512_bf16", "avx512", kAvx512Bf16Kernels,
                         bf16 ? "" : "this CPU has no AVX-512 BF16"),
-          MakeCandidate("avx512", "avx512", kAvx512Kernels,
+          MakeCandidate("avx512", "avx512f", kAvx512Kernels,
                         avx512 ? "" : "this CPU has no AVX-512"),
           MakeCandidate("avx2", "avx2", kAvx2Kernels,
                         avx2 ? "" : "this CPU has no AVX2 with FMA and F16C")};
@@ -118,14 +120,14 @@ KernelChoice Best() {
 
 KernelChoice FromSetting(const std::string& setting) {
   const std::string prefix = "JAX_MOE_CPU_ISA=" + setting;
-  if (setting != "amx" && setting != "avx512" && setting != "avx2" &&
-      setting != "portable") {
-    throw std::invalid_argument(prefix +
-                                " is none of amx, avx512, avx2 and portable");
+  if (setting != "amx" && setting != "avx512" && setting != "avx512f" &&
+      setting != "avx2" && setting != "portable") {
+    throw std::invalid_argument(
+        prefix + " is none of amx, avx512, avx512f, avx2 and portable");
   }
   std::string obstacle = "this CPU is not x86-64";
   for (const Candidate& candidate : Candidates()) {
-    if (candidate.setting != setting) continue;
+    if (!candidate.setting.starts_with(setting)) continue;
     obstacle = candidate.obstacle;
     if (obstacle.empty()) {
       return {candidate.selected.name, "set by " + prefix,

@@ -44,9 +44,10 @@ class KernelChoiceTest(parameterized.TestCase):
         if "avx2" in flags:
             self.assertEqual("no AMX" in default["reason"], "amx_bf16" not in flags)
 
-    @parameterized.parameters("amx", "avx512", "avx2", "portable")
+    @parameterized.parameters("amx", "avx512", "avx512f", "avx2", "portable")
     def test_setting(self, isa):
-        usable = [name for name in _cpu.kernels() if name in (isa, f"{isa}_bf16")]
+        named = ["avx512"] if isa == "avx512f" else [isa, f"{isa}_bf16"]
+        usable = [name for name in _cpu.kernels() if name in named]
         if usable:
             chosen = info(JAX_MOE_CPU_ISA=isa)
             self.assertEqual(chosen["kernel"], usable[0])
