@@ -139,12 +139,15 @@ struct AmxModel : GenericIsa<16> {
     void Dot() {
       static_assert(kSums != kA && kSums < 6 && kA < 6 && kB >= 6);
       for (int row = 0; row < RowsOf(kSums); ++row) {
-        Floats sums = Floats(tiles_[kSums][row]);
+        // Unlike in DotPairs, even and odd products are summed apart, from
+        // zero.
+        Floats even = {}, odd = {};
         for (int word = 0; word < kLanes; ++word) {
-          sums =
-              DotPairs(sums, Words{} + tiles_[kA][row][word], tiles_[kB][word]);
+          const Words a = Words{} + tiles_[kA][row][word], b = tiles_[kB][word];
+          even += Floats(a << 16) * Floats(b << 16);
+          odd += Floats(a & 0xffff0000) * Floats(b & 0xffff0000);
         }
-        tiles_[kSums][row] = Words(sums);
+        tiles_[kSums][row] = Words(Floats(tiles_[kSums][row]) + (even + odd));
       }
     }
 
