@@ -14,6 +14,9 @@ LAYERS = both_orientations(
         "one_column": NARROW.but(tokens=1, hidden=1001, intermediate=1, dtype=F16),
         "three_columns": NARROW.but(tokens=3, hidden=333, intermediate=3, dtype=F32),
         "twelve_columns": NARROW.but(tokens=4, hidden=75, intermediate=12),
+        "five_rows_streamed": Layer(5, 1, 1, 301, 45),
+        "seven_rows_streamed": Layer(7, 1, 1, 301, 45, dtype=F16),
+        "eleven_rows_streamed": Layer(11, 1, 1, 301, 45),
         "one_row_past_a_strip": Layer(17, 2, 2, 64, 32),
     }
 )

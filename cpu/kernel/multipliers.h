@@ -53,6 +53,8 @@ class VectorMultiplier {
   static constexpr int kStrips = 1;
   static constexpr int kStripRows = Isa::kRegisterRows;
   static constexpr int kMaxPanelSteps = 8;  // A 16 KiB panel.
+  // Up to here, streams cost less than transposing the weights into a panel.
+  static constexpr int kMaxTransposedStreamRows = Isa::kRegisterRows;
 
   static constexpr int kTicks = 1;
   static constexpr int kDecodeTicks = 1;

@@ -37,6 +37,7 @@ class QuantizedStream {
         sums_(task, workspace) {}
 
   void Run() {
+    FetchOpening();
     for (int k = 0, depth; k < task_.depth; k += depth) {
       depth = Min(kChunkDepth, task_.depth - k);
       PackRows(k, depth);
@@ -75,6 +76,25 @@ class QuantizedStream {
     const float* scales[kStreams];  // Widened.
     float* sums[kStreams];          // [row][kPanelColumns]
   };
+
+  // Each stream's first scales and codes arrive while the rows are packed.
+  void FetchOpening() const {
+    constexpr int kOpeningBytes = 512;
+    const int share = CeilDiv(task_.columns, kStreams);
+    for (int matrix = 0; matrix < weights_.matrices(); ++matrix) {
+      const Encoding& encoding = weights_.encodings[matrix];
+      for (int first = 0; first < task_.columns; first += share) {
+        const int column = task_.first_column + first;
+        const void* const scales = encoding.ScaleAt(encoding.ScaleRow(column));
+        const void* const codes =
+            weights_.At(matrix, task_.gemm->rows.dtype, 0, column);
+        for (int at = 0; at < kOpeningBytes; at += kLineBytes) {
+          if (at == 0 || kPerWord == 8) PrefetchToL2(scales, at);
+          PrefetchToL2(codes, at);
+        }
+      }
+    }
+  }
 
   // Rows are multiplied in groups of up to kMaxStreamRows.
   JAX_MOE_INLINE int GroupRows(int first_row) const {
@@ -249,7 +269,7 @@ class QuantizedStream {
           });
       JAX_MOE_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        Floats totals = AddLanesOfEach(dots[row]);
+        Floats totals = AddLanesOfEach<Isa, kStreams>(dots[row]);
         if constexpr (kBytes) totals *= row_factors_[first_row + row];
         JAX_MOE_UNROLL
         for (int stream = 0; stream < kStreams; ++stream) {
@@ -298,17 +318,6 @@ class QuantizedStream {
     } else {
       return Words(Codes::Value(codes, part));
     }
-  }
-
-  // Into the first lanes, and in the same order for each.
-  static JAX_MOE_INLINE Floats AddLanesOfEach(const Floats (&dots)[kStreams]) {
-    const auto fold = [](Floats a, Floats b) JAX_MOE_INLINE_LAMBDA {
-      return EverySecond<Isa, 0>(a, b) + EverySecond<Isa, 1>(a, b);
-    };
-    Floats all = fold(fold(dots[0], dots[1]), fold(dots[2], dots[3]));
-    JAX_MOE_UNROLL
-    for (int lanes = kLanes; lanes > kStreams; lanes /= 2) all = fold(all, all);
-    return all;
   }
 
   const Task& task_;

@@ -20,7 +20,16 @@ namespace jax_moe::cpu {
 inline constexpr int kMaxStreamRows = 4;
 inline constexpr int kChunkDepth = 1 << 15;  // Of the rows, packed at once.
 inline constexpr int kAheadBytes = 2048;     // Fetched, in each stream.
-static_assert(kMaxStreamRows * kChunkDepth <= Workspace::kRowWords);
+
+// Streams of [n, k] weights need no transposition, which pays for more rows,
+// but they read all the rows again for every few columns.
+template <typename Format>
+JAX_MOE_INLINE bool GainsByStreams(const Gemm& gemm) {
+  constexpr int kMaxRowsInL2 = 6, kL1Words = (48 << 10) / 4;
+  if (gemm.weights.quantized()) return false;  // Those have their own streams.
+  if (!gemm.weights.transposed) return gemm.m <= kMaxStreamRows;
+  return gemm.m <= kMaxRowsInL2 || gemm.m * gemm.k <= kL1Words * Format::kDepth;
+}
 
 // All of a task's sums, from zero, as [panel][matrix][row][kPanelColumns].
 template <typename Isa>
@@ -55,6 +64,7 @@ class StreamSums {
   const int column_sums_;
 };
 
+// More than kMaxStreamRows rows need [n, k] weights.
 template <typename Format, int kRows>
 class StreamGemm {
  public:
@@ -67,7 +77,11 @@ class StreamGemm {
         column_sums_(weights_.matrices() * kRows) {}
 
   void Run() {
-    IsNarrow() ? StreamNarrow() : StreamChunks();
+    if constexpr (kRows > kMaxStreamRows) {
+      StreamChunks();
+    } else {
+      IsNarrow() ? StreamNarrow() : StreamChunks();
+    }
     all_sums_.Emit();
   }
 
@@ -77,6 +91,7 @@ class StreamGemm {
   using Floats = typename Isa::Floats;
   using Words = typename Isa::Words;
 
+  static_assert(kRows * kChunkDepth <= Workspace::kRowWords);
   static constexpr int kMatrixSums = kRows * kPanelColumns;
   static constexpr int kLineElements = kLineBytes / sizeof(Element);
   static constexpr int kDepthStreams = 4;
@@ -93,7 +108,11 @@ class StreamGemm {
     for (int k = 0, depth; k < task_.depth; k += depth) {
       depth = Min(kChunkDepth, task_.depth - k);
       PackRows<Format, kRows>(task_, kRows, task_.first_k + k, depth, packed_);
-      weights_.transposed ? StreamColumns(k, depth) : StreamDepth(k, depth);
+      if (weights_.transposed) {
+        StreamColumns(k, depth);
+      } else if constexpr (kRows <= kMaxStreamRows) {
+        StreamDepth(k, depth);
+      }
     }
   }
 
@@ -164,28 +183,42 @@ class StreamGemm {
     from += first * weights_.stride;
     const int64_t stream_stride = spacing * weights_.stride;
     const uint32_t* packed = packed_;
-    Floats dots[kStreams][kRows] = {};
+    // A group of rows has its totals in one vector.
+    constexpr int kGroups = CeilDiv(kRows * kStreams, Isa::kLanes);
+    constexpr int kGroup = CeilDiv(kRows, kGroups);
+    Floats dots[kGroups * kGroup * kStreams] = {};  // [row][stream]
     ForEachStep<kStepDepth<Format>>(
         depth, [&](int k, auto left) JAX_MOE_INLINE_LAMBDA {
           JAX_MOE_UNROLL
           for (int word = 0; word < kStepWords; word += Isa::kLanes) {
             const int at = word * Format::kDepth;
+            Words weights[kStreams];
             JAX_MOE_UNROLL
             for (int stream = 0; stream < kStreams; ++stream) {
               const Element* source = from + stream * stream_stride + k + at;
               if (word == 0) PrefetchToL2(source, kAheadBytes);
-              const Words weights = Format::AlongDepth(source, left - at);
+              weights[stream] =
+                  Isa::InRegister(Format::AlongDepth(source, left - at));
+            }
+            JAX_MOE_UNROLL
+            for (int row = 0; row < kRows; ++row) {
+              const Words values = Isa::InRegister(LoadBits<Isa, Words>(
+                  packed + row * kStepWords + word, Plenty{}));
               JAX_MOE_UNROLL
-              for (int row = 0; row < kRows; ++row) {
-                const Words values = LoadBits<Isa, Words>(
-                    packed + row * kStepWords + word, Plenty{});
-                dots[stream][row] =
-                    Format::MulAdd(dots[stream][row], values, weights);
+              for (int stream = 0; stream < kStreams; ++stream) {
+                Floats& dot = dots[row * kStreams + stream];
+                dot = Format::MulAdd(dot, values, weights[stream]);
               }
             }
           }
           packed += kRows * kStepWords;
         });
+    Floats totals[kGroups];
+    JAX_MOE_UNROLL
+    for (int i = 0; i < kGroups; ++i) {
+      totals[i] =
+          AddLanesOfEach<Isa, kGroup * kStreams>(dots + i * kGroup * kStreams);
+    }
     JAX_MOE_UNROLL
     for (int stream = 0; stream < kStreams; ++stream) {
       const unsigned column = first + stream * spacing;
@@ -193,7 +226,8 @@ class StreamGemm {
       float* to = sums + (column - lane) * column_sums_ + lane;
       JAX_MOE_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        to[row * kPanelColumns] += AddLanes<Isa>(dots[stream][row]);
+        to[row * kPanelColumns] +=
+            totals[row / kGroup][row % kGroup * kStreams + stream];
       }
     }
   }

@@ -25,10 +25,12 @@ void MultiplyWith(const Task& task, TaskQueue& queue, Workspace& workspace) {
       task.gemm->m <= kMaxQuantizedStreamRows) {
     return StreamQuantized<typename Multiplier::Isa>(task, workspace);
   }
-  if (task.gemm->m > kMaxStreamRows) {
+  constexpr int kMaxRows = Multiplier::kMaxTransposedStreamRows;
+  if (task.gemm->m > kMaxRows ||
+      !GainsByStreams<typename Multiplier::Format>(*task.gemm)) {
     return PanelGemm<Multiplier>(task, workspace).Run(queue);
   }
-  WithConstant<kMaxStreamRows>(task.rows, [&](auto rows) {
+  WithConstant<kMaxRows>(task.rows, [&](auto rows) {
     StreamGemm<typename Multiplier::Format, rows.value>(task, workspace).Run();
   });
 }

@@ -11,6 +11,7 @@
 #include "cpu/kernel/multipliers.h"
 #include "cpu/kernel/packing.h"
 #include "cpu/kernel/prefetcher.h"
+#include "cpu/kernel/stream_gemm.h"
 #include "cpu/kernel/vector.h"
 
 namespace jax_moe::cpu {
@@ -30,6 +31,7 @@ class TileMultiplier {
   static constexpr int kStripRows = 16;
   static constexpr int kStrips = 2;
   static constexpr int kMaxPanelSteps = 16;  // A 32 KiB panel.
+  static constexpr int kMaxTransposedStreamRows = kMaxStreamRows;
 
   static constexpr int kTicks = 4;
   static constexpr int kDecodeTicks = 0;

@@ -239,6 +239,26 @@ JAX_MOE_INLINE float AddLanes(typename Isa::Floats values) {
   return JoinLanes<Isa>(values, [](auto a, auto b) { return a + b; })[0];
 }
 
+// Lane i is the total of vectors[i], in an order that is the same for any i and
+// any kCount. Each vector holds kParts totals in the making.
+template <typename Isa, int kCount, int kParts = 1>
+JAX_MOE_INLINE typename Isa::Floats AddLanesOfEach(
+    const typename Isa::Floats* vectors) {
+  static_assert(kCount * kParts <= Isa::kLanes);
+  if constexpr (kParts == Isa::kLanes) {
+    return vectors[0];
+  } else {
+    typename Isa::Floats folded[(kCount + 1) / 2];
+    JAX_MOE_UNROLL
+    for (int i = 0; i < kCount; i += 2) {
+      const auto low = vectors[i], high = vectors[Min(i + 1, kCount - 1)];
+      folded[i / 2] =
+          EverySecond<Isa, 0>(low, high) + EverySecond<Isa, 1>(low, high);
+    }
+    return AddLanesOfEach<Isa, (kCount + 1) / 2, 2 * kParts>(folded);
+  }
+}
+
 template <typename Isa, typename V, typename T, typename Left>
 JAX_MOE_INLINE V LoadBits(const T* from, [[maybe_unused]] Left left) {
   if constexpr (std::is_same_v<Left, Plenty>) {
