@@ -150,7 +150,10 @@ class MoeCell(Cell):
             flops = 2 * self.tokens * self.sizes.top_k * self.sizes.expert_params
             return 8 if self.device == "gpu" and flops < 3e11 else 2
         experts = min(self.tokens * self.sizes.top_k, self.sizes.experts)
-        return 64 if experts * self.sizes.expert_params < 75e6 else 8
+        params = experts * self.sizes.expert_params
+        if self.device == "cpu":  # No more than keep 8-bit weights cold.
+            return min(max(self.copies(params), 2), 64)
+        return 64 if params < 75e6 else 8
 
     def logits(self) -> np.ndarray:
         """Seeded, `[steps, tokens, experts]`."""

@@ -5,6 +5,7 @@ import concurrent.futures
 import multiprocessing
 import os
 import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -23,7 +24,7 @@ jax.config.update("jax_platforms", "cpu")
 
 CORES = len(os.sched_getaffinity(0))
 STAGES = 1000
-DEPTH = 8  # Layers in one call.
+DEPTH = 8  # The most layers in one call.
 # Threads in each process, and processes. The others are compared with the first.
 SETTINGS = [(CORES, 1), (2 * CORES, 1), (CORES, 2)]
 SETTINGS += [(CORES >> halvings, 1) for halvings in range(1, CORES.bit_length())]
@@ -55,12 +56,14 @@ def overheads() -> dict[str, str]:
 
 @jax.jit
 def _model(x: Array, experts: jax_moe.Experts, ids: Array, weights: Array) -> Array:
-    for layer in range(DEPTH):
-        x += jax_moe.moe(x, experts, ids[layer % len(ids)], weights[0], layer=layer)
+    for layer in range(min(len(ids), DEPTH)):
+        x += jax_moe.moe(x, experts, ids[layer], weights[layer], layer=layer)
     return x
 
 
-def layers(cells: list[MoeCell], together: Any) -> list[float]:
+def layers(cells: list[MoeCell], turn: Any, together: Any) -> list[float]:
+    """Compiles, meets the parent at `turn` twice, and then times each cell."""
+
     def make(array: Random, *stack: int) -> Array:
         values = array.period().astype(jnp.dtype(array.dtype))
         return jax.device_put(np.resize(values, (*stack, *array.shape)))
@@ -68,28 +71,41 @@ def layers(cells: list[MoeCell], together: Any) -> list[float]:
     gate_up, down = (make(stack, DEPTH) for stack in cells[0].inputs(transposed=True)[0][-2:])
     experts = jax_moe.Experts(gate_up=gate_up, down=down, transposed=True)
 
-    def measure(cell: MoeCell) -> float:
+    def prepare(cell: MoeCell) -> Callable[[], float]:
         x = make(Random((cell.tokens, cell.sizes.hidden), cell.dtype, scale=0.1))
-        inputs = x, experts, *jax.device_put(cell.routings)
-        _model(*inputs).block_until_ready()
-        together.wait()
-        return seconds_per_call(lambda: _model(*inputs).block_until_ready(), lambda: None) / DEPTH
+        inputs = jax.block_until_ready((x, experts, *jax.device_put(cell.routings)))
+        model = _model.lower(*inputs).compile()
 
-    return [measure(cell) for cell in cells]
+        def measure() -> float:
+            together.wait()
+            seconds = seconds_per_call(lambda: model(*inputs).block_until_ready(), lambda: None)
+            return seconds / min(cell.steps, DEPTH)
+
+        return measure
+
+    measures = [prepare(cell) for cell in cells]
+    turn.wait()
+    turn.wait()
+    return [measure() for measure in measures]
 
 
-def crowded(cells: list[MoeCell], threads: int, processes: int) -> list[float]:
-    """The slowest process's time for each cell."""
+def crowded(cells: list[MoeCell]) -> Iterator[list[float]]:
+    """For each of the settings, the slowest process's time for each cell."""
     with (
         multiprocessing.get_context("spawn").Manager() as manager,
-        concurrent.futures.ThreadPoolExecutor(processes) as launchers,
+        concurrent.futures.ThreadPoolExecutor(sum(count for _, count in SETTINGS)) as launchers,
     ):
-        together = manager.Barrier(processes, timeout=300)
-        runs = [
-            launchers.submit(run_apart, layers, cells, together, JAX_MOE_NUM_THREADS=str(threads))
-            for _ in range(processes)
-        ]
-        return [max(times) for times in zip(*(run.result() for run in runs), strict=True)]
+        teams = []
+        for threads, count in SETTINGS:
+            turn, together = (manager.Barrier(size, timeout=300) for size in (count + 1, count))
+            job = run_apart, layers, cells, turn, together
+            runs = [launchers.submit(*job, JAX_MOE_NUM_THREADS=str(threads)) for _ in range(count)]
+            teams.append((turn, runs))
+        for turn, _ in teams:
+            turn.wait()
+        for turn, runs in teams:
+            turn.wait()
+            yield [max(times) for times in zip(*(run.result() for run in runs), strict=True)]
 
 
 def main() -> None:
@@ -106,8 +122,7 @@ def main() -> None:
     print(f"\n| {args.layer}, µs | {' | '.join(f'T = {tokens}' for tokens in args.tokens)} |")
     print(f"|---|{'--:|' * len(cells)}")
     alone: list[float] = []
-    for threads, processes in SETTINGS:
-        times = crowded(cells, threads, processes)
+    for (threads, processes), times in zip(SETTINGS, crowded(cells), strict=True):
         alone = alone or times
         row = [f"{t * 1e6:,.0f} ({t / base:.2f})" for t, base in zip(times, alone, strict=True)]
         print(f"| {processes} x {threads} threads | {' | '.join(row)} |", flush=True)

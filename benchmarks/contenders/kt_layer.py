@@ -16,6 +16,8 @@ from benchmarks.timing import Measure, Measurement
 
 # kt-kernel's caller spins while it waits, so it is fastest with a core left free for it.
 THREADS = int(os.environ.get("KT_THREADS", max(1, len(os.sched_getaffinity(0)) - 1)))
+# The peer is held to our instruction set.
+ISA = os.environ.get("JAX_MOE_CPU_ISA") or "amx"
 # Filled while cells are prepared: a layer is loaded once, with room for its longest batch.
 _batches: set[int] = set()
 
@@ -23,8 +25,8 @@ _batches: set[int] = set()
 @functools.cache
 def _runtime() -> tuple[Any, Any]:
     """The extension module, without the package around it, and its thread pool."""
-    allowed = os.environ.get("JAX_MOE_CPU_ISA", "") in ("", "amx")
-    isa = "amx" if allowed and "amx_bf16" in Path("/proc/cpuinfo").read_text() else "avx512_bf16"
+    tiles = ISA == "amx" and "amx_bf16" in Path("/proc/cpuinfo").read_text()
+    isa = "amx" if tiles else "avx512_bf16"
     package: Any = importlib.util.find_spec("kt_kernel")
     library = next(Path(package.submodule_search_locations[0]).glob(f"_kt_kernel_ext_{isa}.*"))
     spec: Any = importlib.util.spec_from_file_location("kt_kernel_ext", library)
@@ -59,6 +61,10 @@ def layer(cell: MoeCell, kind: str, width: float) -> Measure:
     """`width` is the bytes that a weight takes in kt-kernel's own copy."""
     if cell.dtype != "bfloat16":
         raise ValueError(f"kt-kernel takes bfloat16; got {cell.dtype}")
+    if ISA not in ("amx", "avx512"):
+        if kind != "AMXBF16_MOE":
+            raise ValueError(f"{kind} cannot be held to {ISA}")
+        kind = "AVX2BF16_MOE"
     _batches.add(cell.tokens)
     first = torch_steps.tensors(cell, cell.inputs(transposed=True)[0])
     x, _, _, gate_up, down = first

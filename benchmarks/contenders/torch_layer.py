@@ -1,6 +1,7 @@
 """The expert layer as a PyTorch loop over experts: a CPU peer, and the others' reference."""
 
 import functools
+import os
 
 import torch
 from torch import Tensor
@@ -8,6 +9,14 @@ from torch import Tensor
 from benchmarks.cases import MoeCell
 from benchmarks.contenders import torch_steps
 from benchmarks.timing import Measure
+
+# For each value of JAX_MOE_CPU_ISA, what holds PyTorch's libraries to the same instruction set.
+ISA_SETTINGS = "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS"
+ISA_LIMITS = {
+    "avx512": ("avx512", "AVX512_CORE_BF16", "AVX512_E3"),
+    "avx512f": ("avx512", "AVX512_CORE", "AVX512"),
+    "avx2": ("avx2", "AVX2", "AVX2"),
+}
 
 
 def forward(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
@@ -29,6 +38,8 @@ def error(inputs: list[Tensor], y: Tensor) -> float:
 
 
 def layer(cell: MoeCell) -> Measure:
+    if limits := ISA_LIMITS.get(os.environ.get("JAX_MOE_CPU_ISA", "")):
+        os.environ.update(zip(ISA_SETTINGS, limits, strict=True))  # Each is read at its first use.
     inputs = [torch_steps.tensors(cell, step) for step in cell.inputs(transposed=True)]
     calls = [functools.partial(forward, *step) for step in inputs]
     return torch_steps.prepare(cell, calls, functools.partial(error, inputs[0]))
