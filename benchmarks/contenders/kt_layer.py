@@ -47,7 +47,8 @@ def _split(gate_up: Tensor, down: Tensor) -> tuple[Tensor, ...]:
 def _load(kind: str, sizes: Layer, gate_up: Tensor, down: Tensor, _copy: int) -> Any:
     kt, pool = _runtime()
     config = kt.moe.MOEConfig(*sizes, 0)
-    config.max_len, config.pool = max(_batches), pool.backend_
+    config.pool = pool.backend_
+    config.max_len = math.ceil(max(_batches) / 32) * 32  # Its int4 kernels take whole tiles.
     config.gate_proj, config.up_proj, config.down_proj, config.physical_to_logical_map = (
         tensor.data_ptr() for tensor in _split(gate_up, down)
     )
