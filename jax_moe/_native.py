@@ -16,7 +16,7 @@ PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 # In the order of `DType` in common/problem.h.
 DTYPES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16), jnp.dtype(jnp.float32))
 NOT_BUILT = (
-    "jax_moe was built without its CUDA module. Put nvcc (CUDA 12.3 or later) on PATH and run"
+    "jax_moe was built without its CUDA module. Put nvcc (CUDA 12.5 or later) on PATH and run"
     " `JAX_MOE_CUDA=ON pip install .` in jax_moe's source folder; without a CUDA toolkit, set"
     " JAX_MOE_CUDA=WHEELS."
 )
