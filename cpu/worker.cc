@@ -32,6 +32,24 @@ constexpr size_t kLeastMailboxBytes = 1 << 20;
 
 std::atomic<Fault> injected = Fault::kNone;
 
+void Prefetch(const void* data, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += 64) {
+    __builtin_prefetch(static_cast<const std::byte*>(data) + at);
+  }
+}
+
+// What a device has written is in no cache of this core. The layer would take
+// those misses one after another, which a short call notices.
+void PrefetchRequest(const Mailbox& mailbox) {
+  constexpr size_t kRoutingBytes = 1 << 10, kMostTokenBytes = 16 << 10;
+  Prefetch(&mailbox.request, sizeof(mailbox.request));
+  Prefetch(&mailbox + 1, kRoutingBytes);
+  const MoeShape& shape = mailbox.request.shape;
+  Prefetch(mailbox.request.x,
+           std::min<size_t>(shape.tokens * shape.hidden * SizeOf(shape.dtype),
+                            kMostTokenBytes));
+}
+
 class Worker {
  public:
   // Never destroyed, so the process may exit during a call.
@@ -91,6 +109,7 @@ class Worker {
       entry->seen = posted;
       found = true;
       if (injected == Fault::kSilence) continue;
+      PrefetchRequest(mailbox);
       const uint64_t status = Compute(mailbox.request) ? 0 : Mailbox::kFailed;
       std::atomic_ref(mailbox.answer).store(posted | status);
     }
