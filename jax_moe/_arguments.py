@@ -139,6 +139,14 @@ def to_int32(name: str, value: Any) -> Any:
     return value.astype(np.int32)
 
 
+def check_layer(layer: Any, layers: int) -> None:
+    """`layer` is None or an integer scalar. Only the kernels see a traced one."""
+    if layer is None or isinstance(layer, jax.core.Tracer):
+        return
+    if not 0 <= int(layer) < layers:
+        raise ValueError(f"layer must be from 0 to {layers - 1}; got {layer}")
+
+
 def as_rows(array: Array) -> Array:
     """`[..., N]` to `[T, N]`, for any N including 0."""
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])

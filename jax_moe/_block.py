@@ -1,27 +1,24 @@
-"""What the NNX and Linen blocks share: their options, their parameters and their arithmetic."""
+"""What the NNX and Linen blocks share: their options and their parameters."""
 
 import dataclasses
 import functools
 import math
-import operator
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.nn import initializers
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from jax_moe import _arguments as arguments
-from jax_moe._experts import Activation, Experts
-from jax_moe._moe import moe
-from jax_moe._offload import Offloaded
+from jax_moe._experts import Activation
 from jax_moe._operands import RoutingRule
 from jax_moe._quantize import quantize_named
-from jax_moe._quantized import Block, Layout, Quantized, block_of
-from jax_moe._routing import check_rule, route, static_rule
+from jax_moe._quantized import Block, Layout, block_of
+from jax_moe._routing import check_rule, static_rule
 
 DEFAULT_KERNEL_INIT = initializers.lecun_normal()
 # Arrays by parameter name, in dictionaries by part.
@@ -124,7 +121,11 @@ def check_options(options: BlockOptions) -> None:
         _layout(options)
     if not isinstance(options.activation, Activation):
         Activation(options.activation)
-    check_rule(static_rule(_rule(options)), options.num_experts)
+    check_rule(static_rule(routing_rule(options)), options.num_experts)
+
+
+def routing_rule(options: BlockOptions) -> RoutingRule:
+    return RoutingRule(*(getattr(options, name) for name in RoutingRule._fields))
 
 
 def _layout(options: BlockOptions) -> Layout:
@@ -240,115 +241,3 @@ class Initializers(NamedTuple):
         if is_bias and names is not None:
             raise ValueError(f"bias_init must name no axes: kernel_init's serve; got {names}")
         return array.T if parameter.transposed else array
-
-
-def experts_of(options: BlockOptions, arrays: Params, dtype: DTypeLike | None) -> Experts:
-    """The kernels read a bias of any dtype, so only plain matrices are converted."""
-
-    def convert(name: str, array: Any) -> Any:
-        if isinstance(array, Mapping):
-            return Quantized.from_dict(array)
-        if name.endswith("_bias"):
-            return array
-        return array.astype(arrays["down"].dtype if dtype is None else dtype)
-
-    arrays = {name: convert(name, array) for name, array in arrays.items()}
-    return Experts(
-        **arrays,
-        activation=options.activation,
-        transposed=options.transposed,
-        quantize_activations=options.quantize_activations,
-    )
-
-
-def offloaded_of(options: BlockOptions, params: Params) -> Offloaded:
-    """The experts of a block that has an "offloaded" part, which no call may convert."""
-    part = params["offloaded"]
-    hot = experts_of(options, part["hot"], None) if "hot" in part else None
-    return Offloaded(experts_of(options, params["experts"], None), hot, part.get("hot_index"))
-
-
-def apply(
-    options: BlockOptions,
-    params: Params,
-    x: ArrayLike,
-    mask: ArrayLike | None,
-    layer: ArrayLike | None,
-    return_counts: bool,
-) -> Any:
-    """The block's result, for the arguments that `nnx.MoE.__call__` describes."""
-    x, mask = jnp.asarray(x), None if mask is None else jnp.asarray(mask)
-    _check_layouts(options, params)
-    experts = experts_of(options, params["experts"], options.dtype)
-    _check_call(options, experts, x, mask, layer)
-    dtype: Any = options.dtype if options.quantize else experts.down.dtype
-
-    def of_layer(array: Array) -> Array:
-        if layer is None:
-            return array
-        return lax.dynamic_index_in_dim(array, arguments.to_int32("layer", layer), keepdims=False)
-
-    def dense(part: str, rows: Array) -> Array:
-        y = _exact_dot(rows, of_layer(params[part]["kernel"]))
-        return y + of_layer(params[part]["bias"]) if "bias" in params[part] else y
-
-    def masked(ids: Array) -> Array:
-        return ids if mask is None else jnp.where(mask[..., None], ids, -1)
-
-    bias = of_layer(params["selection_bias"]) if options.selection_bias else None
-    ids, weights = route(dense("router", x), bias=bias, **_rule(options)._asdict())
-    ids, x_cast = masked(ids), x.astype(dtype)
-    rows = dense("to_latent", x_cast).astype(dtype) if options.latent_size else x_cast
-    held = offloaded_of(options, params) if "offloaded" in params else experts
-    y = moe(rows, held, ids, weights, layer=layer, weight_on_input=options.weight_on_input)
-    if options.latent_size:
-        y = dense("from_latent", y).astype(dtype)
-    if options.shared_size:
-        shared = experts_of(options, params["shared_expert"], dtype)
-        ones = jnp.ones_like(weights[..., :1])
-        gate = jax.nn.sigmoid(dense("shared_gate", x)) if options.shared_gate else ones
-        y += moe(x_cast, shared, masked(jnp.zeros_like(ids[..., :1])), gate, layer=layer)
-    if not arguments.static_bool("return_counts", return_counts):
-        return y
-    picks = jax.nn.one_hot(ids, options.num_experts, dtype=jnp.int32)
-    return y, picks.sum(tuple(range(ids.ndim)), dtype=jnp.int32)
-
-
-def _check_layouts(options: BlockOptions, params: Params) -> None:
-    """Parameters may have been restored from a block of another format."""
-    for path, parameter in parameters(options).items():
-        held = functools.reduce(operator.getitem, path, params)
-        found = Quantized.from_dict(held).layout if isinstance(held, Mapping) else None
-        if found != parameter.layout:
-            wanted, got = (own.name if own else "plain" for own in (parameter.layout, found))
-            raise ValueError(f"{'.'.join(path)} must be {wanted}, by the options; got {got}")
-
-
-def _check_call(
-    options: BlockOptions, experts: Experts, x: Array, mask: Array | None, layer: ArrayLike | None
-) -> None:
-    arguments.check_floating("x", x)
-    arguments.check_shape("x", x, (*x.shape[:-1], options.hidden_size), "[..., hidden_size]")
-    if mask is not None:
-        arguments.check_shape("mask", mask, x.shape[:-1], "one value for each token of x")
-        # An additive mask of 0 and -inf would be read the wrong way round.
-        if jnp.issubdtype(mask.dtype, jnp.inexact):
-            raise TypeError(f"mask must have a boolean or integer dtype; got {mask.dtype}")
-    shape = experts.down.shape
-    if len(shape) != (3 if layer is None else 4):
-        raise ValueError(
-            "layer must be given for a stack of layers, and only then;"
-            f" got layer={layer} and experts.down of shape {shape}"
-        )
-
-
-def _rule(options: BlockOptions) -> RoutingRule:
-    return RoutingRule(*(getattr(options, name) for name in RoutingRule._fields))
-
-
-def _exact_dot(rows: Array, kernel: Array) -> Array:
-    """In float32 and never TF32: rounding a router's logits would change the experts picked."""
-    if rows.dtype == kernel.dtype and rows.dtype.itemsize == 2:
-        return jnp.dot(rows, kernel, preferred_element_type=jnp.float32)
-    rows, kernel = rows.astype(jnp.float32), kernel.astype(jnp.float32)
-    return jnp.dot(rows, kernel, precision=lax.Precision.HIGHEST)

@@ -28,11 +28,14 @@ def lora(
       adapter_ids: `[...]` integers. A token whose id is -1, or otherwise out of range, gives zeros.
       scale: A number, or `[L]`; it may be traced.
     """
-    return _lora(x, a, b, arguments.to_int32("adapter_ids", adapter_ids), scale)
+    ids = arguments.to_int32("adapter_ids", adapter_ids)
+    if isinstance(scale, float) and scale == 1:  # Or an eager call would copy it to the device.
+        return _lora(x, a, b, ids)
+    return _lora(x, a, b, ids, scale)
 
 
 @functools.partial(jax.jit, inline=True)
-def _lora(x: Array, a: Array, b: Array, ids: Array, scale: Array) -> Array:
+def _lora(x: Array, a: Array, b: Array, ids: Array, scale: ArrayLike = 1.0) -> Array:
     arguments.check_kernel_dtype("x", x)
     arguments.check_axes("x", x, "...", "H")
     arguments.check_same_dtype("a", a, "x", x)

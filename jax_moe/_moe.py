@@ -64,10 +64,7 @@ def moe(
         arguments.static_bool("weight_on_input", weight_on_input),
     )
     # Last, so that the shapes it reads have been checked.
-    if index is not None and not isinstance(index, jax.core.Tracer):
-        layers = all_of(experts).down.shape[0]
-        if not 0 <= int(index) < layers:
-            raise ValueError(f"layer must be from 0 to {layers - 1}; got {layer}")
+    arguments.check_layer(layer, all_of(experts).down.shape[0])
     return y
 
 

@@ -76,7 +76,9 @@ def row_owners(rows: int, count: int, sizes: Array, offset: Array | None) -> Arr
     """`_owners` of the rows of a ragged array."""
     # Each partial sum stops at the last row, so that none overflows.
     ends = lax.associative_scan(lambda a, b: a + jnp.minimum(b, rows - a), jnp.clip(sizes, 0, rows))
-    groups = jnp.searchsorted(ends, jnp.arange(rows, dtype=jnp.int32), side="right")
+    # Unrolled, as the host would drive a GPU's loop.
+    numbers = jnp.arange(rows, dtype=jnp.int32)
+    groups = jnp.searchsorted(ends, numbers, side="right", method="scan_unrolled")
     return _owners(jnp.where(groups < len(sizes), groups, -1), offset, count)
 
 

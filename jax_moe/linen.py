@@ -12,7 +12,7 @@ from jax import Array
 from jax.nn import initializers
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_moe import _block
+from jax_moe import _block, _block_call
 from jax_moe._quantized import Quantized
 
 __all__ = ["MoE"]
@@ -56,7 +56,7 @@ class MoE(nn.Module, _block.BlockOptions):
             params[path] = nn.meta.unbox(owner.get_variable("params", path[-1]))
             if _shape(params[path]) != parameter.shape:
                 params[path] = owner.param(path[-1], initialize, path, parameter)
-        return _block.apply(
+        return _block_call.apply(
             self, traverse_util.unflatten_dict(params), x, mask, layer, return_counts
         )
 

@@ -11,7 +11,7 @@ from jax import Array
 from jax.nn import initializers
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_moe import _block
+from jax_moe import _block, _block_call
 from jax_moe._experts import Experts
 from jax_moe._offload import Offloaded, offload
 from jax_moe._quantize import dequantize
@@ -37,7 +37,7 @@ class ExpertParams(Params):
 
     def __call__(self, dtype: DTypeLike | None = None) -> Experts:
         """The arrays themselves, unless `dtype` asks for a conversion."""
-        experts = _block.experts_of(self.options, _arrays(self), dtype)
+        experts = _block_call.experts_of(self.options, _arrays(self), dtype)
         return experts if dtype is None else map_quantized(lambda q: dequantize(q, dtype), experts)
 
 
@@ -105,7 +105,7 @@ class MoE(nnx.Module):
           return_counts: Whether to return the pair of the output and each expert's number of
             unmasked tokens, int32 `[E]`.
         """
-        return _block.apply(self.options, _arrays(self), x, mask, layer, return_counts)
+        return _block_call.apply(self.options, _arrays(self), x, mask, layer, return_counts)
 
     def quantize(
         self,
@@ -175,7 +175,7 @@ class MoE(nnx.Module):
 
 
 def _by_name(experts: Experts) -> dict[str, Any]:
-    """The inverse of `_block.experts_of`."""
+    """The inverse of `_block_call.experts_of`."""
     arrays = {name: value for name, value in vars(experts).items() if hasattr(value, "shape")}
     return map_quantized(Quantized.to_dict, arrays)
 
