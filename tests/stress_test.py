@@ -1,7 +1,6 @@
 """Many mixed calls from several threads at once."""
 
 import concurrent.futures
-import functools
 import re
 import threading
 from pathlib import Path
@@ -23,7 +22,7 @@ MEMORY_SLACK = 16 << 20
 
 
 def mixed_calls(kernel):
-    """Compiled calls with their arguments bound: inline, pooled, offloaded, and each GPU path."""
+    """`checked` calls: inline, pooled, offloaded, and each GPU path."""
     rng = np.random.default_rng(0)
     x, stack = normal(rng, (70, 128), BF16), normal(rng, (5, 128, 128), BF16, 0.1)
     layers = [
@@ -53,17 +52,25 @@ def mixed_calls(kernel):
         (jax_moe.softmax, normal(rng, (2, 40_000), BF16)),
         (jax_moe.row_sum, x),
     ]
-    return [
-        functools.partial(
-            kernel.compile(function, *args, xla_gpu_graph_min_graph_size=2),
-            *jax.tree.map(placed, args),
-        )
-        for function, *args in calls
-    ]
+    return [checked(kernel, function, jax.tree.map(placed, args)) for function, *args in calls]
 
 
-def bits(array):
-    return np.asarray(array).tobytes()
+def checked(kernel, function, args):
+    """Runs the call, and adds one to its argument unless the result has the bits that it has alone.
+
+    The device compares them: reading each result back would take longer than all the calls.
+    """
+
+    def bits(*args):
+        return function(*args).view(np.uint8)
+
+    def count(wrong, expected, *args):
+        return wrong + (bits(*args) != expected).any()
+
+    alone = kernel.compile(bits, *args)(*args)
+    run = kernel.compile(count, np.int32(0), alone, *args)
+    assert run(np.int32(0), alone ^ 1, *args) == 1
+    return lambda wrong: run(wrong, alone, *args)
 
 
 def status(field):
@@ -74,20 +81,15 @@ class StressTest(parameterized.TestCase):
     @on(BEST)
     def test_threads_get_the_same_bits_and_nothing_grows(self, kernel):
         calls = mixed_calls(kernel)
-        alone = [bits(call()) for call in calls]
         together = threading.Barrier(THREADS)
 
         def wrong_results(seed, count):
             together.wait()
-            # Several calls are in flight before any is read.
-            choices = np.random.default_rng(seed)
-            rounds = (choices.integers(len(calls), size=5).tolist() for _ in range(0, count, 5))
-            return [
-                index
-                for chosen in rounds
-                for index, result in [(index, calls[index]()) for index in chosen]
-                if bits(result) != alone[index]
-            ]
+            wrong = [np.int32(0)] * len(calls)
+            for index in np.random.default_rng(seed).integers(len(calls), size=count).tolist():
+                # A thread has at most one call of each kind in flight.
+                wrong[index] = calls[index](jax.block_until_ready(wrong[index]))
+            return np.flatnonzero(jax.device_get(wrong)).tolist()
 
         def usage_after(pool, total):
             jobs = [pool.submit(wrong_results, seed, total // THREADS) for seed in range(THREADS)]
