@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -97,11 +98,11 @@ def microseconds(function: Callable[..., Any], *args: Any) -> float:
     def launch() -> None:
         last[0] = function(*args)
 
-    return 1e6 * seconds_per_call(launch, lambda: jax.block_until_ready(last))
+    return 1e6 * seconds_per_call(launch, lambda: jax.block_until_ready(last), batch_seconds=0.008)
 
 
-def _interfaces(call: Call) -> dict[str, str]:
-    """`vmap` splits the tokens into members, and `scan`'s time is that of one step on them all."""
+def _interfaces(call: Call) -> dict[str, Callable[[], Any]]:
+    """Compiled. `vmap` splits the tokens into members, and `scan` has `STEPS` steps on them all."""
     function, rows, shared = call
     members = jax.tree.map(lambda a: a.reshape(STEPS, -1, *a.shape[1:]), rows)
     steps = jax.tree.map(lambda a: jnp.stack([a] * STEPS), rows)
@@ -113,14 +114,22 @@ def _interfaces(call: Call) -> dict[str, str]:
     def scanned(steps: Any, shared: Any) -> Any:
         return jax.lax.map(lambda rows: function(rows, shared), steps)
 
-    times = {
-        "jit": microseconds(jax.jit(function), rows, shared),
-        "eager": microseconds(function, rows, shared),
-        "vmap": microseconds(jax.jit(jax.vmap(function, (0, None))), members, shared),
-        "scan": microseconds(jax.jit(scanned), steps, shared) / STEPS,
-        "shard_map": microseconds(jax.jit(sharded), *placed),
+    ways: dict[str, Callable[[], Any]] = {
+        "jit": functools.partial(jax.jit(function), rows, shared),
+        "eager": functools.partial(function, rows, shared),
+        "vmap": functools.partial(jax.jit(jax.vmap(function, (0, None))), members, shared),
+        "scan": functools.partial(jax.jit(scanned), steps, shared),
+        "shard_map": functools.partial(jax.jit(sharded), *placed),
     }
-    return {name: f"{value:,.0f}" for name, value in times.items()}
+    jax.block_until_ready([way() for way in ways.values()])
+    return ways
+
+
+def _times(ways: dict[str, Callable[[], Any]]) -> dict[str, str]:
+    return {
+        name: f"{microseconds(way) / (STEPS if name == 'scan' else 1):,.0f}"
+        for name, way in ways.items()
+    }
 
 
 def _compilation(call: Call) -> dict[str, str]:
@@ -164,7 +173,9 @@ def main() -> None:
     jax.config.update("jax_platforms", "cuda,cpu" if args.device == "gpu" else "cpu")
     for size in args.sizes:
         calls = _calls(SIZES[size])
-        rows = [{"function": name} | _interfaces(call) for name, call in calls.items()]
+        with ThreadPoolExecutor() as pool:
+            ready = dict(zip(calls, pool.map(_interfaces, calls.values()), strict=True))
+        rows = [{"function": name} | _times(ways) for name, ways in ready.items()]
         _print(f"{jax.devices()[0].device_kind}, {SIZES[size]}. Microseconds a call.", rows)
     models = ("moe", "moe, int8", "nnx.MoE", "linen.MoE")
     rows = [{"layer": name} | _compilation(calls[name]) for name in models]

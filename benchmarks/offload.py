@@ -3,7 +3,7 @@
 import argparse
 import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,7 +14,7 @@ from jax import Array
 
 import jax_moe
 from benchmarks import workers
-from benchmarks.cases import COLD_BYTES, LAYERS, Cell, MoeCell, Random
+from benchmarks.cases import LAYERS, Cell, MoeCell, Random
 from benchmarks.moe import PEERS
 from benchmarks.timing import seconds_per_call
 from jax_moe._offload import bytes_of
@@ -54,15 +54,15 @@ def model(x: Array, layers: Sequence[Any], ids: Sequence[Array], weights: Array)
 
 
 class Stack:
-    """One format's layers: offloaded, and enough on the CPU to overflow its caches."""
+    """One format's layers: offloaded, and as many on the CPU, for the same use of its cache."""
 
     def __init__(self, whole: jax_moe.Experts, count: int) -> None:
         self.gpu, self.cpu = jax.devices()[0], jax.devices("cpu")[0]
         self.whole = whole
         self.layers = [jax_moe.offload(self.whole) for _ in range(count)]
-        copies, arrays = math.ceil(COLD_BYTES["cpu"] / bytes_of(whole)), jax.device_get(whole)
+        arrays = jax.device_get(whole)
         self.on_cpu = at_once(
-            lambda own: jax.device_put(own, self.cpu, may_alias=False), [arrays] * copies
+            lambda own: jax.device_put(own, self.cpu, may_alias=False), [arrays] * count
         )
         device = jax.sharding.make_single_device_sharding(self.gpu, memory_kind="device")
         self.copy_seconds = seconds_per_call(
@@ -105,14 +105,14 @@ class Stack:
         return ours, [*times, f"{ours / max(min(cpu, copy), gpu):.2f}", f"{error:.4f}"]
 
 
-def _compare_with_kt_kernel(ours: dict[tuple[str | None, Cell], float], cells: list[Any]) -> None:
-    peers = {name: PEERS[name] for name, _ in ours if name}
-    for name, cell, result in workers.run(peers, cells, setup_timeout=120, timeout=120):
+def beside_kt_kernel(format: str, ours: dict[Cell, float]) -> Iterator[str]:
+    name = KT_KERNEL[format]
+    for _, cell, result in workers.run({name: PEERS[name]}, list(ours), 120, timeout=120):
         if isinstance(result, str):
             sys.exit(f"{name} failed: {result}")
-        print(
+        yield (
             f"{name} alone, {cell.label()['tokens']} tokens: {result.seconds * 1e6:,.0f} µs,"
-            f" {result.seconds / ours[name, cell]:.2f} times our first such row."
+            f" {result.seconds / ours[cell]:.2f} times ours with no expert on the GPU."
         )
 
 
@@ -125,14 +125,14 @@ def main() -> None:
     flags.add_argument("--on-gpu", nargs="+", type=float, default=[0, 0.25, 0.5], help="shares")
     flags.add_argument("--depth", type=int, default=48, help="layers in the model")
     flags.add_argument(
-        "--host-gb", type=float, default=60, help="the layers share weights if they would need more"
+        "--host-gb", type=float, default=20, help="to pin; the layers share weights beyond that"
     )
     flags.add_argument("--kt-kernel", action="store_true", help="also time its layer alone")
     args = flags.parse_args()
 
     cells = [MoeCell("cpu", PLAIN, args.layer, tokens) for tokens in args.tokens]
     print(f"| {' | '.join(HEADINGS)} |\n|---|{'--:|' * (len(HEADINGS) - 1)}")
-    notes, first_times = [], dict[tuple[str | None, Cell], float]()
+    notes = []
     for format in args.formats:
         whole = one_layer(cells[0], format, args.activations)
         count = min(args.depth, math.ceil(args.host_gb * 1e9 / bytes_of(whole)))
@@ -141,16 +141,16 @@ def main() -> None:
         for share in args.on_gpu:
             hot = round(share * cells[0].sizes.experts)
             stack.keep_on_gpu(hot)
+            times: dict[Cell, float] = {}
             for cell in cells:
-                seconds, columns = stack.measure(cell, hot, args.depth)
-                first_times.setdefault((KT_KERNEL.get(format), cell), seconds)
+                times[cell], columns = stack.measure(cell, hot, args.depth)
                 print(f"| {format} | {cell.tokens} | {hot} | {' | '.join(columns)} |", flush=True)
+            if args.kt_kernel and hot == 0 and format in KT_KERNEL:
+                notes += beside_kt_kernel(format, times)
         del stack
     if memory := jax.devices()[0].memory_stats():
         notes.append(f"The GPU's pool is {memory['bytes_limit'] / 1e9:.1f} GB.")
     print("", *notes, sep="\n", flush=True)
-    if args.kt_kernel:
-        _compare_with_kt_kernel(first_times, cells)
 
 
 if __name__ == "__main__":
