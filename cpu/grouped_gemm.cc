@@ -178,8 +178,9 @@ class Schedule {
     Backoff backoff;
     for (const Counter* band = &StripesOf(writer, task.first_row); band <= last;
          ++band) {
-      while (band->load(std::memory_order_acquire) < writer.stripes.count)
+      while (band->load(std::memory_order_acquire) < writer.stripes.count) {
         backoff.Pause();
+      }
     }
   }
 

@@ -33,8 +33,9 @@ int64_t SavedPieces(int64_t rows, int64_t length) {
 
 SoftmaxNorm Join(std::span<const SoftmaxNorm> pieces) {
   SoftmaxNorm row = {-INFINITY, 0};
-  for (const SoftmaxNorm& piece : pieces)
+  for (const SoftmaxNorm& piece : pieces) {
     row.max = std::max(row.max, piece.max);
+  }
   for (const SoftmaxNorm& piece : pieces) {
     row.sum += piece.sum * std::exp(piece.max - row.max);
   }
@@ -111,8 +112,9 @@ class Reducer {
     const int64_t length = problem_.length;
     const int64_t size = std::min(kPieceLength, length);
     const auto range = [&](int64_t first, int64_t last, Workspace&) {
-      if (length % size == 0)
+      if (length % size == 0) {
         return body({first, last - first, size, first * size});
+      }
       for (int64_t count; first < last; first += count) {
         const int64_t start = first % pieces_ * size, left = length - start;
         count = std::clamp<int64_t>(left / size, 1, last - first);

@@ -16,12 +16,6 @@ concept MultipliesBytes = requires { &Isa::DotBytes; };
 
 inline constexpr float kMaxByte = 127;
 
-// Compared as integers, magnitudes keep their order, and NaN is the largest.
-template <typename V>
-JAX_MOE_INLINE V Larger(V a, V b) {
-  return a < b ? b : a;
-}
-
 // A magnitude as a divisor: NaN if it is not finite, and otherwise large enough
 // that 2^12 over it is finite.
 template <typename Floats>
@@ -30,7 +24,8 @@ JAX_MOE_INLINE Floats AsPeak(Floats magnitude) {
   return (magnitude < kLeast ? kLeast - Floats{} : magnitude) + 0 * magnitude;
 }
 
-// What the largest byte of a row stands for.
+// What the largest byte of a row stands for. Compared as integers, magnitudes
+// keep their order, and NaN is the largest.
 template <typename Isa, typename T>
 JAX_MOE_INLINE float PeakOf(const T* row, int size) {
   using Words = typename Isa::Words;
@@ -39,15 +34,15 @@ JAX_MOE_INLINE float PeakOf(const T* row, int size) {
   Bits peaks = {};
   ForEachStep<sizeof(Bits) / sizeof(T)>(
       size, [&](int at, auto left) JAX_MOE_INLINE_LAMBDA {
-        peaks = Larger(peaks, LoadBits<Isa, Bits>(row + at, left) << 1);
+        peaks = Max(peaks, LoadBits<Isa, Bits>(row + at, left) << 1);
       });
   peaks >>= 1;
   const T* const values = reinterpret_cast<const T*>(&peaks);
   const Words widened =
-      Larger(Words(Load<Isa>(values)),
-             Words(Load<Isa>(values + (sizeof(T) == 4 ? 0 : Isa::kLanes))));
+      Max(Words(Load<Isa>(values)),
+          Words(Load<Isa>(values + (sizeof(T) == 4 ? 0 : Isa::kLanes))));
   return AsPeak(JoinLanes<Isa>(Floats(widened), [](Floats a, Floats b) {
-    return Floats(Larger(Words(a), Words(b)));
+    return Floats(Max(Words(a), Words(b)));
   })[0]);
 }
 

@@ -194,8 +194,9 @@ class NibbleScales {
                            (place.k >> encoding.in_shift);
     const int64_t stride = encoding.row_stride;
     typename Isa::Words sources;
-    for (int lane = 0; lane < Isa::kLanes; ++lane)
+    for (int lane = 0; lane < Isa::kLanes; ++lane) {
       sources[lane] = lane >> shift;
+    }
     for (int at = 0; 32 * at < place.depth; at += Isa::kLanes) {
       const T* from = first + (at >> shift);
       const int left = blocks - (at >> shift);
@@ -332,21 +333,21 @@ class NibblesToBytes : public ColumnDecoder<Quads<Isa>, 4>,
         static_cast<const T*>(encoding.scales) + encoding.ScaleRow(column);
     const int blocks = encoding.row_stride;
     Words peaks[Isa::kLanes] = {};
-    ForEachStep<Isa::kLanes>(blocks, [&](int at,
-                                         auto left) JAX_MOE_INLINE_LAMBDA {
-      const T* from = first + at;
-      JAX_MOE_UNROLL
-      for (int i = 0; i < Isa::kLanes; ++i) {
-        peaks[i] = Larger(peaks[i], Words(LoadScales<Isa>(from, left)) << 1);
-        if (i + 1 < columns) from += blocks;
-      }
-    });
+    ForEachStep<Isa::kLanes>(
+        blocks, [&](int at, auto left) JAX_MOE_INLINE_LAMBDA {
+          const T* from = first + at;
+          JAX_MOE_UNROLL
+          for (int i = 0; i < Isa::kLanes; ++i) {
+            peaks[i] = Max(peaks[i], Words(LoadScales<Isa>(from, left)) << 1);
+            if (i + 1 < columns) from += blocks;
+          }
+        });
     JAX_MOE_UNROLL
     for (int count = Isa::kLanes / 2; count > 0; count /= 2) {
       JAX_MOE_UNROLL
       for (int i = 0; i < count; ++i) {
-        peaks[i] = Larger(EverySecond<Isa, 0>(peaks[2 * i], peaks[2 * i + 1]),
-                          EverySecond<Isa, 1>(peaks[2 * i], peaks[2 * i + 1]));
+        peaks[i] = Max(EverySecond<Isa, 0>(peaks[2 * i], peaks[2 * i + 1]),
+                       EverySecond<Isa, 1>(peaks[2 * i], peaks[2 * i + 1]));
       }
     }
     return Floats(peaks[0] >> 1);

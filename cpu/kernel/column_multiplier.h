@@ -68,8 +68,9 @@ class ColumnMultiplier {
   void Open(Block place) {
     place.column += task_.first_column;
     side_ ^= 1;
-    if (gemm_.weights.quantized())
+    if (gemm_.weights.quantized()) {
       decoder_.Open(gemm_, place, column_factors_[side_]);
+    }
     opened_k_ = place.k;
   }
 
@@ -85,8 +86,10 @@ class ColumnMultiplier {
         gemm_.weights.stride * (gemm_.weights.quantized() ? 1 : sizeof(BF16));
     steps_ = Steps(panel.depth);
     columns_ = {from, stride, kLineBytes};
-    if (kInPlace && panel.columns == kPanelColumns && panel.depth % kStep == 0)
+    if (kInPlace && panel.columns == kPanelColumns &&
+        panel.depth % kStep == 0) {
       return;
+    }
     const int mask = UsesRing() ? 2 * kLeadPieces - 1 : -1;
     lines_ = {&decoder_,           from,        stride, panel.columns,
               panel.k - opened_k_, panel.depth, buffer, mask};
@@ -102,8 +105,9 @@ class ColumnMultiplier {
     const int pieces = kOverlaps && product.row == 0 ? lines_.pieces() : 0;
     const auto decode = [lines = lines_, pieces](int step, Prefetcher& own)
                             JAX_MOE_INLINE_LAMBDA {
-                              if (kOverlaps && step + kLeadPieces < pieces)
+                              if (kOverlaps && step + kLeadPieces < pieces) {
                                 lines.Decode(step + kLeadPieces, own);
+                              }
                             };
     product.rows > kStripRows
         ? unit_.template Run<2>(product, columns_, steps_, prefetcher, backlog,
@@ -250,8 +254,9 @@ class ColumnMultiplier {
 
   __attribute__((noinline)) static void DecodeFirst(Lines lines, int pieces,
                                                     Prefetcher& prefetcher) {
-    for (int piece = 0; piece < pieces; ++piece)
+    for (int piece = 0; piece < pieces; ++piece) {
       lines.Decode(piece, prefetcher);
+    }
   }
 
   JAX_MOE_INLINE void FinishSquare(float* square, int row,

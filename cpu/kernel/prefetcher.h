@@ -10,6 +10,10 @@ namespace jax_moe::cpu {
 
 inline constexpr int kLineBytes = 64;
 
+// A loop that reads a stream fetches this far ahead: about what a core reads
+// during one trip to memory.
+inline constexpr int kAheadBytes = 2048;
+
 // Takes an integer because the address may lie outside every array.
 JAX_MOE_INLINE void PrefetchToL2(const void* base, int64_t bytes) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(base) + bytes;
@@ -73,8 +77,9 @@ class Prefetcher {
     for (due_ += ticks * rate_; due_ >> kFractionBits && next_ != end_;
          due_ -= 1 << kFractionBits) {
       JAX_MOE_UNROLL
-      for (int at = 0; at < kRunBytes; at += kLineBytes)
+      for (int at = 0; at < kRunBytes; at += kLineBytes) {
         PrefetchToL2(*next_, at);
+      }
       ++next_;
     }
   }

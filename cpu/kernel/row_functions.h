@@ -116,7 +116,6 @@ class RowFunctions {
   static constexpr int kLanes = Isa::kLanes;
   static constexpr int kChains = 4;  // Hides the latency of an addition.
   static constexpr int kStep = kChains * kLanes;
-  static constexpr int kAheadBytes = 2048;
 
   // Rows are taken this many at a time, from distant places: memory serves
   // several streams faster than one, and short rows hide each other's latency.

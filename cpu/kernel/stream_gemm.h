@@ -19,7 +19,6 @@ namespace jax_moe::cpu {
 
 inline constexpr int kMaxStreamRows = 4;
 inline constexpr int kChunkDepth = 1 << 15;  // Of the rows, packed at once.
-inline constexpr int kAheadBytes = 2048;     // Fetched, in each stream.
 
 // Streams of [n, k] weights need no transposition, which pays for more rows,
 // but they read all the rows again for every few columns.
@@ -70,11 +69,9 @@ class StreamGemm {
  public:
   StreamGemm(const Task& task, Workspace& workspace)
       : task_(task),
-        all_sums_(task, workspace),
         weights_(task.gemm->weights),
         packed_(workspace.rows),
-        sums_(workspace.sums),
-        column_sums_(weights_.matrices() * kRows) {}
+        sums_(task, workspace) {}
 
   void Run() {
     if constexpr (kRows > kMaxStreamRows) {
@@ -82,7 +79,7 @@ class StreamGemm {
     } else {
       IsNarrow() ? StreamNarrow() : StreamChunks();
     }
-    all_sums_.Emit();
+    sums_.Emit();
   }
 
  private:
@@ -92,7 +89,6 @@ class StreamGemm {
   using Words = typename Isa::Words;
 
   static_assert(kRows * kChunkDepth <= Workspace::kRowWords);
-  static constexpr int kMatrixSums = kRows * kPanelColumns;
   static constexpr int kLineElements = kLineBytes / sizeof(Element);
   static constexpr int kDepthStreams = 4;
   // As many as leave the dot products in registers.
@@ -128,8 +124,9 @@ class StreamGemm {
     const int fitting = Isa::kLanes / columns;
     const Element* const weights = WeightsAt(0, 0);
     Words k_of_lane;
-    for (int lane = 0; lane < Isa::kLanes; ++lane)
+    for (int lane = 0; lane < Isa::kLanes; ++lane) {
       k_of_lane[lane] = lane / columns;
+    }
     for (int row = 0; row < kRows; ++row) {
       const auto* values = static_cast<const Element*>(
           task_.gemm->rows.At(task_.first_row + row, task_.first_k));
@@ -155,7 +152,7 @@ class StreamGemm {
       JAX_MOE_UNROLL
       for (const Floats& sum : sums) total += sum;
       for (int lane = 0; lane < fitting * columns; ++lane) {
-        sums_[row * kPanelColumns + lane % columns] += total[lane];
+        sums_.At(0, row, lane % columns) += total[lane];
       }
     }
   }
@@ -166,20 +163,19 @@ class StreamGemm {
     const int share = task_.columns / kColumnStreams;
     for (int matrix = 0; matrix < weights_.matrices(); ++matrix) {
       const Element* from = WeightsAt(matrix, k);
-      float* sums = sums_ + matrix * kMatrixSums;
       for (int column = 0; column < share; ++column) {
-        DotColumns<kColumnStreams>(from, depth, column, share, sums);
+        DotColumns<kColumnStreams>(from, depth, matrix, column, share);
       }
       for (int column = share * kColumnStreams; column < task_.columns;
            ++column) {
-        DotColumns<1>(from, depth, column, 0, sums);
+        DotColumns<1>(from, depth, matrix, column, 0);
       }
     }
   }
 
   template <int kStreams>
-  JAX_MOE_INLINE void DotColumns(const Element* from, int depth, int first,
-                                 int spacing, float* sums) {
+  JAX_MOE_INLINE void DotColumns(const Element* from, int depth, int matrix,
+                                 int first, int spacing) {
     from += first * weights_.stride;
     const int64_t stream_stride = spacing * weights_.stride;
     const uint32_t* packed = packed_;
@@ -221,9 +217,7 @@ class StreamGemm {
     }
     JAX_MOE_UNROLL
     for (int stream = 0; stream < kStreams; ++stream) {
-      const unsigned column = first + stream * spacing;
-      const unsigned lane = column % kPanelColumns;
-      float* to = sums + (column - lane) * column_sums_ + lane;
+      float* const to = &sums_.At(matrix, 0, first + stream * spacing);
       JAX_MOE_UNROLL
       for (int row = 0; row < kRows; ++row) {
         to[row * kPanelColumns] +=
@@ -245,14 +239,14 @@ class StreamGemm {
     for (int word = 0; word < share; ++word) {
       for (int matrix = 0; matrix < matrices; ++matrix) {
         AddWords<kDepthStreams>(from[matrix], word, share, Plenty{}, ahead,
-                                sums_ + matrix * kMatrixSums);
+                                &sums_.At(matrix, 0, 0));
       }
     }
     for (int word = share * kDepthStreams; word * Format::kDepth < depth;
          ++word) {
       for (int matrix = 0; matrix < matrices; ++matrix) {
         AddWords<1>(from[matrix], word, 0, depth - word * Format::kDepth, ahead,
-                    sums_ + matrix * kMatrixSums);
+                    &sums_.At(matrix, 0, 0));
       }
     }
   }
@@ -261,7 +255,7 @@ class StreamGemm {
   JAX_MOE_INLINE void AddWords(const Element* from, int first, int spacing,
                                Depth depth, int64_t ahead, float* sums) {
     const int64_t stride = weights_.stride;
-    const int column_sums = column_sums_;
+    const int column_sums = weights_.matrices() * kRows;
     const Element* sources[kStreams];
     Words values[kStreams][kRows];
     JAX_MOE_UNROLL
@@ -310,11 +304,9 @@ class StreamGemm {
   }
 
   const Task& task_;
-  const StreamSums<Isa> all_sums_;
   const Weights& weights_;
   uint32_t* const packed_;
-  float* const sums_;      // [panel][matrix][row][kPanelColumns]
-  const int column_sums_;  // Sums for each column.
+  const StreamSums<Isa> sums_;
 };
 
 }  // namespace jax_moe::cpu

@@ -161,8 +161,9 @@ struct GenericIsa {
   // Only the low bits of a source count.
   static JAX_MOE_INLINE Floats Permute(Floats values, Words sources) {
     Floats result;
-    for (int lane = 0; lane < kLanes; ++lane)
+    for (int lane = 0; lane < kLanes; ++lane) {
       result[lane] = values[sources[lane] % kLanes];
+    }
     return result;
   }
 
@@ -232,11 +233,6 @@ JAX_MOE_INLINE typename Isa::Floats JoinLanes(typename Isa::Floats values,
     return JoinLanes<Isa, kDistance / 2>(
         join(values, PickLanes<1, kDistance>(values, values, kAll)), join);
   }
-}
-
-template <typename Isa>
-JAX_MOE_INLINE float AddLanes(typename Isa::Floats values) {
-  return JoinLanes<Isa>(values, [](auto a, auto b) { return a + b; })[0];
 }
 
 // Lane i is the total of vectors[i], in an order that is the same for any i and
