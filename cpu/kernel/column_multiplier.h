@@ -74,9 +74,6 @@ class ColumnMultiplier {
     opened_k_ = place.k;
   }
 
-  // Whether a panel may be deeper than L1 could hold.
-  bool TakesAnyDepth() const { return kInPlace || UsesRing(); }
-
   // Before the calls of Multiply for one panel.
   void Decode(const Block& panel, uint32_t* buffer, Prefetcher& prefetcher) {
     const auto* const from = static_cast<const uint8_t*>(gemm_.weights.At(
@@ -90,30 +87,16 @@ class ColumnMultiplier {
         panel.depth % kStep == 0) {
       return;
     }
-    const int mask = UsesRing() ? 2 * kLeadPieces - 1 : -1;
-    lines_ = {&decoder_,           from,        stride, panel.columns,
-              panel.k - opened_k_, panel.depth, buffer, mask};
+    DecodeLines(panel, buffer, prefetcher);
     columns_ = {reinterpret_cast<const uint8_t*>(buffer), kLineBytes,
-                kPanelColumns * kLineBytes, mask};
-    DecodeFirst(lines_,
-                kOverlaps ? Min(kLeadPieces, lines_.pieces()) : lines_.pieces(),
-                prefetcher);
+                kPanelColumns * kLineBytes};
   }
 
   void Multiply(const PanelProduct& product, const PanelSource<Format>&,
                 Prefetcher& prefetcher, Backlog<ColumnMultiplier>& backlog) {
-    const int pieces = kOverlaps && product.row == 0 ? lines_.pieces() : 0;
-    const auto decode = [lines = lines_, pieces](int step, Prefetcher& own)
-                            JAX_MOE_INLINE_LAMBDA {
-                              if (kOverlaps && step + kLeadPieces < pieces) {
-                                lines.Decode(step + kLeadPieces, own);
-                              }
-                            };
     product.rows > kStripRows
-        ? unit_.template Run<2>(product, columns_, steps_, prefetcher, backlog,
-                                decode)
-        : unit_.template Run<1>(product, columns_, steps_, prefetcher, backlog,
-                                decode);
+        ? unit_.template Run<2>(product, columns_, steps_, prefetcher, backlog)
+        : unit_.template Run<1>(product, columns_, steps_, prefetcher, backlog);
     finished_ = {product.sums, product.row, column_factors_[side_]};
   }
 
@@ -132,13 +115,6 @@ class ColumnMultiplier {
   using Words = typename Isa::Words;
   static constexpr int kStep = kStepDepth<Format>;
   static_assert(Isa::kLanes == kSquare && kRowMultiple == kStrips * kStripRows);
-
-  // Vectors decode a panel during its first call, a span ahead of the tiles.
-  static constexpr bool kOverlaps = Unit::kGoesByStep && !kInPlace;
-  static constexpr int kLeadPieces = Decoder::kSteps;
-
-  // With no second call, a span can replace the one before last.
-  bool UsesRing() const { return kOverlaps && task_.rows <= kRowMultiple; }
 
   void PackPairs(int first, int k, int depth, uint32_t* packed) const {
     const BF16* from[kStripRows];
@@ -196,67 +172,35 @@ class ColumnMultiplier {
     StoreBits<Isa>(row_excess_ + first, excess);
   }
 
-  // A panel's weights, which decode as [step][column][kStepWords]. Each span
-  // has as many pieces as steps, and a piece is a range of its columns.
-  struct Lines {
-    JAX_MOE_INLINE int pieces() const {
-      return CeilDiv(depth, Decoder::kSpan) * Decoder::kSteps;
-    }
-
-    JAX_MOE_INLINE void Decode(unsigned piece, Prefetcher& prefetcher) const {
-      const int span = piece / Decoder::kSteps;
-      const int first = piece % Decoder::kSteps * kPieceColumns;
-      const int left = depth - span * Decoder::kSpan;
-      if (left >= Decoder::kSpan && first + kPieceColumns <= columns) {
-        Decode(span, first, kPieceColumns, Plenty{}, prefetcher);
-      } else {
-        Decode(span, first, Min(kPieceColumns, columns - first),
-               Min(left, Decoder::kSpan), prefetcher);
-      }
-    }
-
-    template <typename Left>
-    JAX_MOE_INLINE void Decode(int span, int first, int count, Left left,
-                               Prefetcher& prefetcher) const {
-      constexpr int kStepSize = kPanelColumns * kStepWords;
-      constexpr int kTickColumns = kPanelColumns / 4;
-      const int k = first_k + span * Decoder::kSpan;
-      const uint8_t* line = from + first * stride + span * kLineBytes;
-      uint32_t* words = to + (span * Decoder::kSteps & step_mask) * kStepSize +
-                        first * kStepWords;
-      for (int column = first; column < first + count;) {
-        if (!kInPlace) prefetcher.Tick(Decoder::kSteps);
-        const int end = Min(column + kTickColumns, first + count);
+  // As [step][column][kStepWords].
+  __attribute__((noinline)) void DecodeLines(const Block& panel, uint32_t* to,
+                                             Prefetcher& prefetcher) {
+    constexpr int kStepSize = kPanelColumns * kStepWords;
+    constexpr int kTickColumns = kPanelColumns / 4;
+    const int first_k = panel.k - opened_k_, columns = panel.columns;
+    const uint8_t* from = columns_.data;
+    const int64_t stride = columns_.column_stride;
+    ForEachStep<Decoder::kSpan>(
+        panel.depth, [&](int k, auto left) JAX_MOE_INLINE_LAMBDA {
+          for (int column = 0; column < columns;) {
+            if (!kInPlace) prefetcher.Tick(Decoder::kSteps);
+            const int end = Min(column + kTickColumns, columns);
 #pragma GCC unroll 1
-        for (; column < end; ++column, line += stride, words += kStepWords) {
-          Words steps[Decoder::kSteps];
-          decoder->Decode(line, column, k, left, steps);
-          JAX_MOE_UNROLL
-          for (int step = 0; step < Decoder::kSteps; ++step) {
-            *reinterpret_cast<Words*>(words + step * kStepSize) =
-                steps[step] ^ kOffsets;
+            for (; column < end; ++column) {
+              Words steps[Decoder::kSteps];
+              decoder_.Decode(from + column * stride, column, first_k + k, left,
+                              steps);
+              JAX_MOE_UNROLL
+              for (int step = 0; step < Decoder::kSteps; ++step) {
+                *reinterpret_cast<Words*>(to + step * kStepSize +
+                                          column * kStepWords) =
+                    steps[step] ^ kOffsets;
+              }
+            }
           }
-        }
-      }
-    }
-
-    static constexpr int kPieceColumns = kPanelColumns / Decoder::kSteps;
-
-    Decoder* decoder;
-    const uint8_t* from;
-    int64_t stride;
-    int columns;
-    int first_k;  // In the range that the decoder is open on.
-    int depth;
-    uint32_t* to;
-    int step_mask;
-  };
-
-  __attribute__((noinline)) static void DecodeFirst(Lines lines, int pieces,
-                                                    Prefetcher& prefetcher) {
-    for (int piece = 0; piece < pieces; ++piece) {
-      lines.Decode(piece, prefetcher);
-    }
+          from += kLineBytes;
+          to += Decoder::kSteps * kStepSize;
+        });
   }
 
   JAX_MOE_INLINE void FinishSquare(float* square, int row,
@@ -289,7 +233,6 @@ class ColumnMultiplier {
   const Gemm& gemm_;
   Unit unit_;
   Columns columns_;
-  Lines lines_ = {};
   int steps_;
   int opened_k_;
   struct {

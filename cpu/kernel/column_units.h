@@ -26,7 +26,6 @@ struct Columns {
   const uint8_t* data;
   int64_t column_stride;
   int64_t step_stride;
-  int step_mask = -1;  // Steps that are equal under it take turns in one place.
 };
 
 // On the tiles of tile_multiplier.h.
@@ -36,14 +35,12 @@ class TileUnit {
   static constexpr int kWeightOffset = 0;
   static constexpr int kPrefetchStreams = 4;
   static constexpr int kMaxByteStreamRows = 2;  // Fewer go faster in streams.
-  static constexpr bool kGoesByStep = true;
 
-  // Calls before(step, prefetcher) while the tiles work on the step before.
-  template <int kStrips, typename Backlog, typename Before>
+  template <int kStrips, typename Backlog>
   __attribute__((noinline)) void Run(const PanelProduct& product,
                                      Columns columns, int steps,
                                      Prefetcher& shared_prefetcher,
-                                     Backlog& backlog, Before before) {
+                                     Backlog& backlog) {
     // Copies stay in registers across the tile instructions' memory barriers.
     const uint32_t* packed = product.packed;
     const int64_t strip_words = product.strip_words;
@@ -56,36 +53,24 @@ class TileUnit {
                     : tiles_.template Zero<kTile>();
       });
     }
-    const int64_t stride = columns.column_stride;
-    for (int step = 0; step < steps; ++step) {
-      before(step, prefetcher);
-      const uint8_t* const weights =
-          columns.data + (step & columns.step_mask) * columns.step_stride;
-      const auto multiply =
-          [&]<int kLow, int kHigh, int kRows>() JAX_MOE_INLINE_LAMBDA {
-            tiles_.template Load<kLow>(weights, stride);
-            prefetcher.Tick();
-            tiles_.template LoadOnce<kRows>(packed, kLineBytes);
-            Dot<0, kLow, kRows>();
-            prefetcher.Tick();
-            if constexpr (kTall) {
-              tiles_.template LoadOnce<7>(packed + strip_words, kLineBytes);
-              Dot<2, kLow, 7>();
-            }
-            prefetcher.Tick();
-            tiles_.template Load<kHigh>(weights + kSquare * stride, stride);
-            Dot<1, kHigh, kRows>();
-            if constexpr (kTall) Dot<3, kHigh, 7>();
-            prefetcher.Tick();
-          };
-      // A load waits for the last product that reads its tile, so one strip
-      // takes turns with the tiles that it leaves free.
-      if (!kTall && step % 2) {
-        if constexpr (!kTall) multiply.template operator()<2, 3, 7>();
-      } else {
-        multiply.template operator()<4, 5, 6>();
+    const auto [first, stride, step_stride] = columns;
+    for (const uint8_t* weights = first; steps > 0; --steps) {
+      tiles_.template Load<4>(weights, stride);
+      prefetcher.Tick();
+      tiles_.template LoadOnce<6>(packed, kLineBytes);
+      Dot<0, 4, 6>();
+      prefetcher.Tick();
+      if constexpr (kTall) {
+        tiles_.template LoadOnce<7>(packed + strip_words, kLineBytes);
+        Dot<2, 4, 7>();
       }
+      prefetcher.Tick();
+      tiles_.template Load<5>(weights + kSquare * stride, stride);
+      Dot<1, 5, 6>();
+      if constexpr (kTall) Dot<3, 5, 7>();
+      prefetcher.Tick();
       packed += kSquare * kStepWords;
+      weights += step_stride;
       backlog.Tick();
     }
     backlog.Clear();
@@ -129,14 +114,12 @@ class ByteVectorUnit {
   static constexpr int kWeightOffset = 128;
   static constexpr int kPrefetchStreams = 2;
   static constexpr int kMaxByteStreamRows = 8;
-  static constexpr bool kGoesByStep = false;
 
   // The panel is a decoded one.
-  template <int kStrips, typename Backlog, typename Before>
+  template <int kStrips, typename Backlog>
   __attribute__((noinline)) void Run(const PanelProduct& product,
                                      Columns columns, int steps,
-                                     Prefetcher& prefetcher, Backlog& backlog,
-                                     Before) {
+                                     Prefetcher& prefetcher, Backlog& backlog) {
     backlog.Clear();
     constexpr int kColumns = 8;  // A quarter of the panel, for each tick.
     for (int first = 0; first < kPanelColumns; first += kColumns) {

@@ -93,7 +93,7 @@ class PanelGemm {
   // A decoded panel must fit L1.
   int PanelDepth(const Block& block) const {
     if constexpr (kByColumns) {
-      if (multiplier_.TakesAnyDepth()) return block.depth;
+      if (Multiplier::kInPlace) return block.depth;
     }
     return blocking_.panel_depth();
   }

@@ -37,7 +37,6 @@ class QuantizedStream {
         sums_(task, workspace) {}
 
   void Run() {
-    FetchOpening();
     for (int k = 0, depth; k < task_.depth; k += depth) {
       depth = Min(kChunkDepth, task_.depth - k);
       PackRows(k, depth);
@@ -76,25 +75,6 @@ class QuantizedStream {
     const float* scales[kStreams];  // Widened.
     float* sums[kStreams];          // [row][kPanelColumns]
   };
-
-  // Each stream's first scales and codes arrive while the rows are packed.
-  void FetchOpening() const {
-    constexpr int kOpeningBytes = 512;
-    const int share = CeilDiv(task_.columns, kStreams);
-    for (int matrix = 0; matrix < weights_.matrices(); ++matrix) {
-      const Encoding& encoding = weights_.encodings[matrix];
-      for (int first = 0; first < task_.columns; first += share) {
-        const int column = task_.first_column + first;
-        const void* const scales = encoding.ScaleAt(encoding.ScaleRow(column));
-        const void* const codes =
-            weights_.At(matrix, task_.gemm->rows.dtype, 0, column);
-        for (int at = 0; at < kOpeningBytes; at += kLineBytes) {
-          if (at == 0 || kPerWord == 8) PrefetchToL2(scales, at);
-          PrefetchToL2(codes, at);
-        }
-      }
-    }
-  }
 
   // Rows are multiplied in groups of up to kMaxStreamRows.
   JAX_MOE_INLINE int GroupRows(int first_row) const {
