@@ -66,6 +66,18 @@ std::string RequestTiles() {
 #endif
 }
 
+// Intel's cores multiply bfloat16 pairs at about half the rate of float32.
+const Kernels& Avx512Bf16Kernels() {
+  if (Cpuid(0).ebx != signature_INTEL_ebx) return kAvx512Bf16Kernels;
+  static Kernels kernels = kAvx512Bf16Kernels;
+  kernels.multiply = [](const Task& task, TaskQueue& queue,
+                        Workspace& workspace) {
+    (task.gemm->round_rows ? kAvx512Bf16Kernels : kAvx512Kernels)
+        .multiply(task, queue, workspace);
+  };
+  return kernels;
+}
+
 std::vector<Candidate> X86Candidates() {
   constexpr unsigned kYmmState = 0x6, kZmmState = 0xe0, kTileState = 0x60000;
   constexpr unsigned kAmxBf16TileAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
@@ -85,7 +97,7 @@ std::vector<Candidate> X86Candidates() {
                         : !HasAll(state, kTileState)
                             ? "the operating system does not enable AMX"
                             : RequestTiles()),
-          MakeCandidate("avx512_bf16", "avx512", kAvx512Bf16Kernels,
+          MakeCandidate("avx512_bf16", "avx512", Avx512Bf16Kernels(),
                         bf16 ? "" : "this CPU has no AVX-512 BF16"),
           MakeCandidate("avx512", "avx512f", kAvx512Kernels,
                         avx512 ? "" : "this CPU has no AVX-512"),

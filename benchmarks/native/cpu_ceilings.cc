@@ -1,7 +1,8 @@
 // Prints the CPU's read bandwidth from DRAM in bytes a second, then the FLOP/s
 // of the unit that the argument names: "tiles", a plain AMX bfloat16 kernel
-// whose operands lie in L2; "pairs", AVX-512 BF16; or float32 vectors of "512",
-// "256" or "128" bits. Vectors work on registers alone.
+// whose operands lie in L2; "pairs", AVX-512 BF16 or float32, whichever is
+// faster; or float32 vectors of "512", "256" or "128" bits. Vectors work on
+// registers alone.
 
 #include <immintrin.h>
 #include <omp.h>
@@ -153,9 +154,10 @@ double FlopsPerSecond(std::string_view unit) {
   const auto multiply_add = [](auto sum, auto x) { return sum + x * x; };
 #ifdef __AVX512BF16__
   if (unit == "pairs") {
-    return VectorFlopsPerSecond<512>(4, [](__m512 sum, __m512 x) {
+    const auto dot = [](__m512 sum, __m512 x) {
       return _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(x));
-    });
+    };
+    return std::max(VectorFlopsPerSecond<512>(4, dot), FlopsPerSecond("512"));
   }
 #endif
 #ifdef __AVX512F__

@@ -48,6 +48,7 @@ template <typename FormatType>
 class VectorMultiplier {
  public:
   using Format = FormatType;
+  using StreamFormat = Format;
   using Isa = typename Format::Isa;
   static constexpr bool kByColumns = false;
   static constexpr int kStrips = 1;

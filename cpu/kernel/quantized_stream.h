@@ -318,7 +318,11 @@ void StreamQuantized(const Task& task, Workspace& workspace) {
         return QuantizedStream<Isa, Codes, 4>(task, workspace).Run();
       }
     }
-    if constexpr (Codes::kHasPairs && requires { &Isa::DotPairs; }) {
+    // Beside tiles DotPairs is slow, and pays only for e4m3, whose floats are
+    // made from pairs.
+    if constexpr (Codes::kHasPairs && requires { &Isa::DotPairs; } &&
+                  (Codes::kPerWord == 4 ||
+                   !requires { typename Isa::Tiles; })) {
       if (gemm.rows.dtype == DType::kBF16) {
         return QuantizedStream<Isa, Codes, 2>(task, workspace).Run();
       }

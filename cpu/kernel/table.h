@@ -25,13 +25,13 @@ void MultiplyWith(const Task& task, TaskQueue& queue, Workspace& workspace) {
       task.gemm->m <= kMaxQuantizedStreamRows) {
     return StreamQuantized<typename Multiplier::Isa>(task, workspace);
   }
+  using Format = typename Multiplier::StreamFormat;
   constexpr int kMaxRows = Multiplier::kMaxTransposedStreamRows;
-  if (task.gemm->m > kMaxRows ||
-      !GainsByStreams<typename Multiplier::Format>(*task.gemm)) {
+  if (task.gemm->m > kMaxRows || !GainsByStreams<Format>(*task.gemm)) {
     return PanelGemm<Multiplier>(task, workspace).Run(queue);
   }
   WithConstant<kMaxRows>(task.rows, [&](auto rows) {
-    StreamGemm<typename Multiplier::Format, rows.value>(task, workspace).Run();
+    StreamGemm<Format, rows.value>(task, workspace).Run();
   });
 }
 

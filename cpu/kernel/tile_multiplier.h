@@ -27,6 +27,8 @@ class TileMultiplier {
  public:
   using Isa = IsaType;
   using Format = Pairs<Isa>;
+  // On CPUs with tiles, DotPairs has half the rate of float32 products.
+  using StreamFormat = Widened<Isa, BF16>;
   static constexpr bool kByColumns = false;
   static constexpr int kStripRows = 16;
   static constexpr int kStrips = 2;
