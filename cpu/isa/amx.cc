@@ -94,6 +94,10 @@ struct Amx : Avx512Bf16Vectors {
                                           __m512i(table[1])));
   }
 
+  static JAX_MOE_INLINE Words PickBits(Words bits, Words offsets) {
+    return Words(_mm512_multishift_epi64_epi8(__m512i(offsets), __m512i(bits)));
+  }
+
   static JAX_MOE_INLINE void InterleaveBytes(Words low, Words high,
                                              Words (&pairs)[2]) {
     const __m512i a = __m512i(low), b = __m512i(high);

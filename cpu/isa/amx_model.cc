@@ -83,6 +83,15 @@ struct AmxModel : GenericIsa<16> {
     });
   }
 
+  // Each byte is the 64 bits around it, rotated right by its offset.
+  static Words PickBits(Words bits, Words offsets) {
+    return BytesOf([&](int i) {
+      const uint64_t around = Vector<uint64_t, kLanes / 2>::Type(bits)[i / 8];
+      const int offset = Line(offsets)[i] % 64;
+      return around >> offset | around << (-offset & 63);
+    });
+  }
+
   // Each 16 bytes are 8 of `low` and 8 of `high`, times `factors` over 2^15.
   static Words ScaleToBytes(Shorts factors, Shorts low, Shorts high) {
     return BytesOf([&](int i) {

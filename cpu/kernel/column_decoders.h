@@ -218,7 +218,7 @@ class NibbleScales {
   alignas(64) Scale scales_[kPanelColumns][kMaxBlockDepth / 32 + Isa::kLanes];
 };
 
-// Looks up each weight in a table of its block's 16 values.
+// Looks up each weight among the high halves of its block's 16 float32 values.
 template <typename Isa, Code kCode>
 class NibblesToPairs : public ColumnDecoder<Pairs<Isa>, 4>,
                        NibbleScales<Isa, float> {
@@ -240,18 +240,17 @@ class NibblesToPairs : public ColumnDecoder<Pairs<Isa>, 4>,
     constexpr bool kWhole = std::is_same_v<Left, Plenty>;
     const Words padded = kWhole ? Words{} : this->LoadLine(line, left);
     if (!kWhole) line = reinterpret_cast<const uint8_t*>(&padded);
-    const Floats values = NibbleCodes<Isa, kCode>::Values();
-    const Shorts shifts = ShortsOf<Isa>([](int i) { return i / 8 * 4; });
+    const Floats values = NibbleCodes<Isa, kCode>::Values() * kRounder;
+    // An index is a nibble and the bit below it, which is then set.
+    const Shorts offsets =
+        ShortsOf<Isa>([](int i) { return (NibbleOf(i) * 4 - 1) & 63; });
     const float* const scales = this->At(column, k);
-    Shorts tables = {};
     JAX_MOE_UNROLL
     for (int step = 0; step < 4; ++step) {
-      if (step % 2 == 0) {
-        tables = Shorts(
-            Isa::PairToBF16(values * scales[step], values * scales[step + 1]));
-      }
-      const Shorts codes = Shorts(Isa::Repeat16(line + 16 * step)) >> shifts;
-      Shorts weights = Isa::LookUp(tables, step % 2 ? codes | 16 : codes & 15);
+      const Words codes =
+          Isa::PickBits(Isa::Repeat16(line + 16 * step), Words(offsets));
+      Shorts weights =
+          Isa::LookUp(Shorts(values * scales[step]), Shorts(codes | 0x10001));
       if constexpr (!kWhole) {
         const uint16_t used = Max(left - 32 * step, 0);
         weights = Order() < used ? weights : Shorts{};
@@ -268,8 +267,18 @@ class NibblesToPairs : public ColumnDecoder<Pairs<Isa>, 4>,
   using Floats = typename Isa::Floats;
   using Shorts = typename Isa::Shorts;
 
+  // Adds 0.36 to 0.72 of bfloat16's last place before the rest is cut off. That
+  // rounds with no bias, and keeps exact values, for no instruction.
+  static constexpr float kRounder = 1 + 0x1.71p-9f;
+
+  // Each 8 bytes of a step take their weights from one half of its 16 bytes of
+  // codes.
+  static constexpr int NibbleOf(int i) {
+    return i / 4 % 2 * 16 + i / 8 * 4 + i % 4;
+  }
+
   static JAX_MOE_INLINE Shorts Order() {
-    return ShortsOf<Isa>([](int i) { return i % 8 * 4 + i / 8; });
+    return ShortsOf<Isa>([](int i) { return NibbleOf(i); });
   }
 };
 
