@@ -1,11 +1,12 @@
 """Times the CPU's thread pool: its stages, its sleep, and layers on many or few threads."""
 
 import argparse
-import concurrent.futures
+import functools
+import itertools
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,8 +15,8 @@ import numpy as np
 from jax import Array
 
 import jax_moe
+from benchmarks import processes
 from benchmarks.cases import LAYERS, MoeCell, Random
-from benchmarks.processes import run_apart
 from benchmarks.timing import seconds_per_call
 from jax_moe import _native
 
@@ -30,9 +31,13 @@ SETTINGS = [(CORES, 1), (2 * CORES, 1), (CORES, 2)]
 SETTINGS += [(CORES >> halvings, 1) for halvings in range(1, CORES.bit_length())]
 
 
-def overheads() -> dict[str, str]:
-    run_stages = _native.MODULES["cpu"]._run_empty_stages
+def overheads() -> Callable[[], dict[str, str]]:
     jax.devices()  # XLA's idle threads count too.
+    return _measure_overheads
+
+
+def _measure_overheads() -> dict[str, str]:
+    run_stages = _native.MODULES["cpu"]._run_empty_stages
     hot = seconds_per_call(lambda: run_stages(STAGES), lambda: None) / STAGES
 
     time.sleep(0.1)
@@ -61,8 +66,8 @@ def _model(x: Array, experts: jax_moe.Experts, ids: Array, weights: Array) -> Ar
     return x
 
 
-def layers(cells: list[MoeCell], turn: Any, together: Any) -> list[float]:
-    """Compiles, meets the parent at `turn` twice, and then times each cell."""
+def layers(cells: list[MoeCell], together: Any) -> Callable[[], list[float]]:
+    """Processes that share the barrier `together` time each cell at the same moment."""
 
     def make(array: Random, *stack: int) -> Array:
         values = array.period().astype(jnp.dtype(array.dtype))
@@ -84,28 +89,7 @@ def layers(cells: list[MoeCell], turn: Any, together: Any) -> list[float]:
         return measure
 
     measures = [prepare(cell) for cell in cells]
-    turn.wait()
-    turn.wait()
-    return [measure() for measure in measures]
-
-
-def crowded(cells: list[MoeCell]) -> Iterator[list[float]]:
-    """For each of the settings, the slowest process's time for each cell."""
-    with (
-        multiprocessing.get_context("spawn").Manager() as manager,
-        concurrent.futures.ThreadPoolExecutor(sum(count for _, count in SETTINGS)) as launchers,
-    ):
-        teams = []
-        for threads, count in SETTINGS:
-            turn, together = (manager.Barrier(size, timeout=300) for size in (count + 1, count))
-            job = run_apart, layers, cells, turn, together
-            runs = [launchers.submit(*job, JAX_MOE_NUM_THREADS=str(threads)) for _ in range(count)]
-            teams.append((turn, runs))
-        for turn, _ in teams:
-            turn.wait()
-        for turn, runs in teams:
-            turn.wait()
-            yield [max(times) for times in zip(*(run.result() for run in runs), strict=True)]
+    return lambda: [measure() for measure in measures]
 
 
 def main() -> None:
@@ -113,19 +97,28 @@ def main() -> None:
     flags.add_argument("--layer", choices=list(LAYERS), default="granite-1b")
     flags.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 256, 4096])
     args = flags.parse_args()
-
-    print(f"| {CORES} cores | |\n|---|--:|")
-    for name, value in run_apart(overheads).items():
-        print(f"| {name} | {value} |")
-
     cells = [MoeCell("cpu", "bfloat16", args.layer, tokens) for tokens in args.tokens]
-    print(f"\n| {args.layer}, µs | {' | '.join(f'T = {tokens}' for tokens in args.tokens)} |")
-    print(f"|---|{'--:|' * len(cells)}")
-    alone: list[float] = []
-    for (threads, processes), times in zip(SETTINGS, crowded(cells), strict=True):
-        alone = alone or times
-        row = [f"{t * 1e6:,.0f} ({t / base:.2f})" for t, base in zip(times, alone, strict=True)]
-        print(f"| {processes} x {threads} threads | {' | '.join(row)} |", flush=True)
+
+    with multiprocessing.get_context("spawn").Manager() as manager:
+        jobs: list[processes.Job] = [(overheads, {})]
+        for threads, count in SETTINGS:
+            prepare = functools.partial(layers, cells, manager.Barrier(count, timeout=300))
+            jobs += [(prepare, {"JAX_MOE_NUM_THREADS": str(threads)})] * count
+        with processes.prepared(jobs) as starts:
+            waiting = iter(starts)
+            print(f"| {CORES} cores | |\n|---|--:|")
+            for name, value in next(waiting)().result().items():
+                print(f"| {name} | {value} |")
+
+            print(f"\n| {args.layer}, µs | {' | '.join(f'T = {t}' for t in args.tokens)} |")
+            print(f"|---|{'--:|' * len(cells)}")
+            alone: list[float] = []
+            for threads, count in SETTINGS:
+                runs = [start() for start in itertools.islice(waiting, count)]
+                times = [max(each) for each in zip(*(run.result() for run in runs), strict=True)]
+                alone = alone or times
+                row = [f"{t * 1e6:,.0f} ({t / a:.2f})" for t, a in zip(times, alone, strict=True)]
+                print(f"| {count} x {threads} threads | {' | '.join(row)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ Each reads a prompt of random tokens and then generates, on every core that the 
 
 import argparse
 import dataclasses
+import functools
 import json
 import os
 import statistics
@@ -17,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.processes import run_apart
+from benchmarks import processes
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
@@ -38,10 +39,13 @@ class Phase(NamedTuple):
     in_jax_moe: float | None = None
 
 
+Measure = Callable[[], list[Phase]]
+
+
 def _time_phases(
     job: Job, start: Callable[[], Iterator[object]], own_clock: Callable[[], float] | None = None
-) -> list[Phase]:
-    """The median run after a warm-up. `start()` yields after the prompt and after each step."""
+) -> Measure:
+    """Warms up now, and later takes the median run. `start()` yields after each token."""
 
     def phase(tokens: Iterator[object], count: int) -> Phase:
         own, began = own_clock() if own_clock else 0, time.perf_counter()
@@ -50,14 +54,19 @@ def _time_phases(
         seconds = time.perf_counter() - began
         return Phase(seconds / count, (own_clock() - own) / count if own_clock else None)
 
-    runs = []
-    for steps in [1, *[job.steps] * job.runs]:
+    def run(steps: int) -> tuple[Phase, Phase]:
         tokens = start()
-        runs.append((phase(tokens, 1), phase(tokens, steps)))
-    return [sorted(phases)[job.runs // 2] for phases in zip(*runs[1:], strict=True)]
+        return phase(tokens, 1), phase(tokens, steps)
+
+    def measure() -> list[Phase]:
+        runs = [run(job.steps) for _ in range(job.runs)]
+        return [sorted(phases)[job.runs // 2] for phases in zip(*runs, strict=True)]
+
+    run(1)
+    return measure
 
 
-def ours(job: Job) -> list[Phase]:
+def ours(job: Job) -> Measure:
     import granite
     import jax_moe
 
@@ -71,13 +80,14 @@ def ours(job: Job) -> list[Phase]:
     )
 
 
-def transformers(job: Job) -> list[Phase]:
+def transformers(job: Job) -> Measure:
     import torch
     from transformers import AutoModelForCausalLM
 
     torch.set_num_threads(THREADS)
     model = AutoModelForCausalLM.from_pretrained(job.folder, dtype=torch.bfloat16)
 
+    @torch.inference_mode()
     def generate() -> Iterator[object]:
         tokens, cache = torch.tensor([job.prompt]), None
         while True:
@@ -85,8 +95,7 @@ def transformers(job: Job) -> list[Phase]:
             tokens, cache = output.logits.argmax(-1), output.past_key_values
             yield tokens
 
-    with torch.inference_mode():
-        return _time_phases(job, generate)
+    return _time_phases(job, generate)
 
 
 def llama_cpp(job: Job, gguf: Path) -> list[Phase]:
@@ -138,11 +147,15 @@ def main() -> None:
     print(f"{THREADS} threads, a prompt of {args.prompt} tokens and {args.steps} steps.\n")
     share = "in jax_moe | ms outside it"
     print(f"| | prompt, tokens/s | {share} | decode, tokens/s | {share} |\n|---|{'--:|' * 6}")
-    _print_row("ours", job, run_apart(ours, job, JAX_MOE_NUM_THREADS=str(THREADS)))
+    own = functools.partial(ours, job)
+    rows: dict[str, processes.Job] = {"ours": (own, {"JAX_MOE_NUM_THREADS": str(THREADS)})}
     if args.without_workers:
-        _print_row("ours, no workers", job, run_apart(ours, job, JAX_MOE_NUM_THREADS="1"))
+        rows["ours, no workers"] = own, {"JAX_MOE_NUM_THREADS": "1"}
     if not args.no_transformers:
-        _print_row("transformers", job, run_apart(transformers, job))
+        rows["transformers"] = functools.partial(transformers, job), {}
+    with processes.prepared(list(rows.values())) as starts:
+        for name, start in zip(rows, starts, strict=True):
+            _print_row(name, job, start().result())
     if args.gguf:
         _print_row("llama.cpp", job, llama_cpp(job, args.gguf))
 

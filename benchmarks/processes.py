@@ -1,23 +1,36 @@
-"""Runs a function in a new process, for settings and thread pools that last as long as one."""
+"""Measures in new processes, for settings and thread pools that last as long as one."""
 
-import concurrent.futures
+import contextlib
+import functools
 import multiprocessing
 import os
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from typing import Any
 
-Result = TypeVar("Result")
+# What prepares a measurement and returns it as a function, and additions to the environment.
+Job = tuple[Callable[[], Callable[[], Any]], Mapping[str, str]]
+
+_measure: Callable[[], Any]
 
 
-def _set_environment(settings: dict[str, str]) -> None:
-    os.environ.update(settings)
+def _prepare(job: Job) -> None:
+    global _measure
+    prepare, settings = job
+    os.environ.update(JAX_PLATFORMS="cpu", **settings)
+    _measure = prepare()
 
 
-def run_apart(function: Callable[..., Result], *args: Any, **settings: str) -> Result:
-    """`function(*args)` on the CPU, with `settings` added to the environment."""
-    with concurrent.futures.ProcessPoolExecutor(
-        mp_context=multiprocessing.get_context("spawn"),
-        initializer=_set_environment,
-        initargs=({"JAX_PLATFORMS": "cpu", **settings},),
-    ) as process:
-        return process.submit(function, *args).result()
+def _run() -> Any:
+    return _measure()
+
+
+@contextlib.contextmanager
+def prepared(jobs: Sequence[Job]) -> Iterator[list[Callable[[], Future[Any]]]]:
+    """Prepares all the jobs at once, a process each, and yields what starts each measurement."""
+    context = multiprocessing.get_context("spawn")
+    with contextlib.ExitStack() as stack:
+        pools = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in jobs]
+        for ready in [pool.submit(_prepare, job) for pool, job in zip(pools, jobs, strict=True)]:
+            ready.result()
+        yield [functools.partial(pool.submit, _run) for pool in pools]

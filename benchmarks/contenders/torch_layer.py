@@ -40,6 +40,7 @@ def error(inputs: list[Tensor], y: Tensor) -> float:
 def layer(cell: MoeCell) -> Measure:
     if limits := ISA_LIMITS.get(os.environ.get("JAX_MOE_CPU_ISA", "")):
         os.environ.update(zip(ISA_SETTINGS, limits, strict=True))  # Each is read at its first use.
-    inputs = [torch_steps.tensors(cell, step) for step in cell.inputs(transposed=True)]
+    # Its steps are slow, so it takes few, although a cache may then hold some of their weights.
+    inputs = [torch_steps.tensors(cell, step) for step in cell.inputs(transposed=True)[:8]]
     calls = [functools.partial(forward, *step) for step in inputs]
     return torch_steps.prepare(cell, calls, functools.partial(error, inputs[0]))
