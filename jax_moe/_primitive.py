@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax._src.core import Primitive  # `jax.extend` would nearly double our import time.
 from jax._src.dispatch import prim_requires_devices_during_lowering
-from jax.extend import core
 from jax.interpreters import ad, batching, mlir, xla
 
 from jax_moe import _arguments as arguments
@@ -51,8 +51,8 @@ class Operation:
         self._automatic, self._explicit = self._define(), self._define()
         prim_requires_devices_during_lowering.add(self._automatic)
 
-    def _define(self) -> core.Primitive:
-        primitive = core.Primitive(f"jax_moe_{self._name}")
+    def _define(self) -> Primitive:
+        primitive = Primitive(f"jax_moe_{self._name}")
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
