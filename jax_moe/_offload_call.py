@@ -1,6 +1,7 @@
 """The primitive behind `moe` on offloaded experts, and its choice to stream (see ffi/offload.h)."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -25,6 +26,10 @@ if "cuda" in _native.MODULES:
 _THREAD_BYTES, _MEMORY_BYTES = 8e9, 200e9
 _THREAD_FLOPS = {"amx": 450e9, "avx512_bf16": 100e9, "avx512": 50e9, "avx2": 25e9}
 _LEAST_FLOPS = 5e9
+# The share of the link's rate that is left while the CPU waits for the same memory.
+_CROWDED_LINK = 0.5
+# Streaming costs a call about half of this, which the CPU must be spared.
+_LEAST_GAIN_SECONDS = 15e-6
 # A chunk's copy takes long enough to hide the launches of the one before.
 _CHUNK_BYTES = 64 << 20
 # The wait for the CPU ends after this, plus its work at a rate that any machine beats.
@@ -82,7 +87,8 @@ def plan(link_bytes: float | None, tokens: Tokens, placed: Placed) -> Plan:
     row_flops = sum(2 * w.shape[-2] * w.shape[-1] for w in matrices)
     patience = _PATIENCE_SECONDS + slots * row_flops / _PATIENCE_RATE
     in_place = Plan(0, 1, 0.0, 0.0, patience)
-    cold = min(count - (0 if placed.hot is None else placed.hot.down.shape[1]), slots)
+    on_host = count - (0 if placed.hot is None else placed.hot.down.shape[1])
+    cold = min(on_host, slots)
     if link_bytes is None or cold <= 0:
         return in_place
 
@@ -90,13 +96,19 @@ def plan(link_bytes: float | None, tokens: Tokens, placed: Placed) -> Plan:
     flops = _THREAD_FLOPS.get(info["kernel"], _LEAST_FLOPS)
     if tokens.x.dtype != jnp.bfloat16:
         flops = min(flops, _THREAD_FLOPS["avx512"])
-    read_cost = link_bytes / min(info["threads"] * _THREAD_BYTES, _MEMORY_BYTES)
+    read_bytes = min(info["threads"] * _THREAD_BYTES, _MEMORY_BYTES)
+    read_cost = link_bytes / read_bytes
     row_cost = row_flops / (info["threads"] * flops) * link_bytes / size
-    # While the CPU waits for memory, a copy only takes bandwidth from it.
+    streamed = cold
     if read_cost <= 1 and max(slots / count, 1) * row_cost < read_cost / 2:
-        return in_place
-    chunk_size = max(1, min(_CHUNK_BYTES // size, cold))
-    return Plan(-(-cold // chunk_size), chunk_size, read_cost, row_cost, patience)
+        read_cost, row_cost = _CROWDED_LINK * read_cost, _CROWDED_LINK * row_cost
+        # As many as can be copied while the CPU reads the others.
+        streamed = math.ceil((cold * read_cost - 1) / (1 + read_cost))
+        usually_cold = min(on_host, slots * on_host / count)
+        if usually_cold * read_cost <= 1 or streamed * size / read_bytes < _LEAST_GAIN_SECONDS:
+            return in_place
+    chunk_size = max(1, min(_CHUNK_BYTES // size, streamed))
+    return Plan(-(-streamed // chunk_size), chunk_size, read_cost, row_cost, patience)
 
 
 def _call_kernel(

@@ -205,8 +205,10 @@ class ResultsTest(parameterized.TestCase):
 
 class PlanTest(parameterized.TestCase):
     @parameterized.parameters(
-        ("amx", 16, 1, 0, 0),
-        ("amx", 16, 256, 0, 0),
+        ("amx", 16, 1, 0, 1),
+        ("amx", 16, 1, 64, 0),
+        ("amx", 32, 1, 0, 0),
+        ("amx", 16, 256, 0, 3),
         ("amx", 16, 4096, 0, 19),
         ("amx", 16, 4096, 64, 10),
         ("amx", 16, 4096, 128, 0),
