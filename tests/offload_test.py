@@ -88,7 +88,9 @@ class ResultsTest(parameterized.TestCase):
     def test_quantized(self, kernel, kind):
         layer = LAYER.but(matrices="gate_up", hidden=256, intermediate=192)
         inputs = layer.inputs()
-        experts = jax_moe.offload(inputs.experts.quantize(kind[0]), on_gpu=HOT)
+        with jax.default_device(CPU[0].device):  # Which compiles `quantize` sooner.
+            quantized = jax.device_get(inputs.experts.quantize(kind[0]))
+        experts = jax_moe.offload(quantized, on_gpu=HOT)
         for stream in ("cpu", "shared"):
             with streaming(stream):
                 check(kernel, layer, inputs._replace(experts=experts))

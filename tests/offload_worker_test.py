@@ -15,7 +15,6 @@ import time
 import jax, jax_moe
 from jax_moe import _cpu, _offload_call
 from layers import Layer
-_offload_call._PATIENCE_SECONDS = 1.0
 x, experts, ids, weights = Layer(experts=8).inputs()
 experts = jax_moe.offload(experts, on_gpu=[1, 2])
 run = lambda: jax_moe.moe(x, experts, ids, weights).block_until_ready()
@@ -47,11 +46,13 @@ class WorkerTest(parameterized.TestCase):
             for result in [pool.submit(repeat, *job) for job in 2 * jobs]:
                 result.result()
 
-    @on(BEST, {"failure": (1, "injected fault"), "silence": (2, "did not answer in time")})
+    @on(BEST, {"failure": (1, 30, "injected fault"), "silence": (2, 1, "did not answer in time")})
     def test_the_wait_ends_with_an_error(self, kernel, case):
-        fault, message = case
+        fault, patience, message = case
         source = f"""
         _cpu._inject_fault({fault})
+        _offload_call._PATIENCE_SECONDS = {patience}
+        jax.clear_caches()
         try:
             run()
         except Exception:
