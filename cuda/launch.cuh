@@ -36,16 +36,6 @@ __device__ __forceinline__ void AdmitSuccessor() {
 #endif
 }
 
-// A kernel's first read of each line of its parameters misses the constant
-// cache. The warps take those misses together, rather than each in a row.
-template <int kBytes>
-__device__ __forceinline__ void TouchParameters(const void* parameters) {
-  constexpr int kLineWords = 16;
-  const int word = min(threadIdx.x / kWarpSize * kLineWords, kBytes / 4 - 1);
-  if (static_cast<const int*>(parameters)[word] == 0x5bd1e995)
-    __nanosleep(0);  // Any use that is kept.
-}
-
 // Tiles and blocks are numbered in 32 bits.
 inline int CheckedCount(int64_t count) {
   if (!std::in_range<int>(count))

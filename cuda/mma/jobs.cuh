@@ -136,7 +136,6 @@ __device__ __forceinline__ void ForJobs(const Plan& plan, Function function) {
   __shared__ bool exists;
   __shared__ int tokens[kMaxRows], sources[kMaxRows];
   __shared__ float factors[kMaxRows];
-  TouchParameters<offsetof(Plan, inline_list)>(&plan);
   const Gemm& gemm = plan.gemm;
   const int warp = threadIdx.x / kWarpSize;
   if (gemm.await_groups) AwaitPredecessor();
