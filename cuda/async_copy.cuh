@@ -26,6 +26,16 @@ __device__ __forceinline__ void CopyOrZeros(uint32_t target, const void* source,
   }
 }
 
+// Starts a copy of 16 bytes unless `wanted` is zero. A branch would have the
+// copies share a register for their addresses, and wait for each other.
+__device__ __forceinline__ void CopyIf(uint32_t target, const void* source,
+                                       uint32_t wanted) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0;"
+      "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }" ::"r"(target),
+      "l"(source), "r"(wanted));
+}
+
 }  // namespace jax_moe::gpu
 
 #endif  // JAX_MOE_CUDA_ASYNC_COPY_CUH_

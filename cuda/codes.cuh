@@ -43,50 +43,79 @@ class Decoder {
                                  : kCode == Code::kE4M3 && kHalf ? 256
                                                                  : 1;
 
-  // Decodes pair `index` of a word of codes.
-  __device__ __forceinline__ explicit Decoder(uint32_t index)
-      : selector_(kCode == Code::kInt8   ? index * 0x202 + 0x100
-                  : kCode == Code::kE4M3 ? index * 0x22 + 0x3210
-                  : kCode == Code::kInt4 ? index * 0x101
-                                         : index + 0x4440),
-        // An instruction has room for one constant. Adding a zero that the
-        // compiler cannot see keeps the other in a register.
-        factor_(FactorBits() + threadIdx.y) {}
-
-  __device__ __forceinline__ PairOf<T> operator()(uint32_t codes) const {
-    const auto& factor = reinterpret_cast<const PairOf<T>&>(factor_);
-    const uint32_t bytes = __byte_perm(codes, 0, selector_);
+  // A word's codes 2 * index and 2 * index + 1.
+  __device__ __forceinline__ static PairOf<T> Adjacent(uint32_t codes,
+                                                       uint32_t index) {
     if constexpr (kCode == Code::kInt8) {
-      if constexpr (kHalf)
-        return __hfma2(Insert(bytes, 0x00ff00ff, 0x64806480), factor,
-                       Both(-18));
-      return __hfma2(Insert(bytes, 0x00ff00ff, 0x00800080), factor, Both(-2));
-    } else if constexpr (kCode == Code::kInt4) {
-      if constexpr (kHalf)
-        return __hfma2(Insert(bytes, 0x00f0000f, 0x64006400), factor,
-                       Pair(-258, -18));
-      return __hfma2(Insert(bytes, 0x00f0000f, 0x00004300), factor,
-                     Pair(-34, -2));
+      const uint32_t bits = __byte_perm(
+          codes ^ 0x80808080, kHalf ? 0x64646464 : 0, index * 0x202 + 0x4140);
+      return MultiplyAdd(AsPair(bits), Both(kHighFactor),
+                         Both(kHalf ? -18 : -2));
     } else if constexpr (kCode == Code::kE4M3) {
-      const __half2 values = __nv_cvt_fp8x2_to_halfraw2(bytes, __NV_E4M3);
+      const __half2 values =
+          __nv_cvt_fp8x2_to_halfraw2(codes >> 16 * index, __NV_E4M3);
       if constexpr (kHalf) {
         return __hmul2(values, Both(1 / kGain));
       } else {
         return __float22bfloat162_rn(__half22float2(values));
       }
+    } else if constexpr (kCode == Code::kInt4) {
+      return Integers(__byte_perm(codes, 0, index * 0x101), false, true);
     } else {
-      // Each product holds two copies of the byte, one for each of its codes.
-      const uint32_t spread = bytes * 0x1001 << (kHalf ? 9 : 6),
-                     signs = bytes * 0x1001 << 12 & 0x80008000;
-      return __hmul2(Insert(spread, kHalf ? 0x0e000e00 : 0x01c001c0, signs),
-                     Both(kHalf ? 0x1p14f : 0x1p126f));
+      return Floats(__byte_perm(codes, 0, index + 0x4440) * 0x1001, false);
     }
   }
 
+  // A word's 4-bit codes `index` and `index + 4`, which costs less.
+  __device__ __forceinline__ static PairOf<T> Apart(uint32_t codes, int index) {
+    const bool high = index % 2;
+    codes >>= index / 2 * 8;
+    return kCode == Code::kInt4 ? Integers(codes, high, high)
+                                : Floats(codes, high);
+  }
+
  private:
-  __device__ __forceinline__ static uint32_t FactorBits() {
-    const uint32_t high = BitsOfConstant(kHalf ? 0x1p-6f : 0x1p127f);
-    return high << 16 | (kCode == Code::kInt4 ? BitsOfConstant(0x1p-2f) : high);
+  // From the bits below the eighth, to a quarter of the number that the upper
+  // four of them make.
+  static constexpr float kHighFactor = kHalf ? 0x1p-6f : 0x1p127f;
+
+  // Each code is in the low byte of a half of `bits`, in its low or high
+  // nibble.
+  __device__ __forceinline__ static PairOf<T> Integers(uint32_t bits,
+                                                       bool first_high,
+                                                       bool second_high) {
+    const auto halves = [&](uint32_t low, uint32_t high) {
+      return (first_high ? high : low) | (second_high ? high : low) << 16;
+    };
+    const auto constants = [&](float low, float high) {
+      return AsPair(halves(BitsOfConstant(low), BitsOfConstant(high)));
+    };
+    return MultiplyAdd(
+        Insert(bits, halves(0x0f, 0xf0),
+               kHalf ? halves(0x6400, 0x6400) : halves(0x4300, 0)),
+        constants(0.25f, kHighFactor),
+        kHalf ? constants(-258, -18) : constants(-34, -2));
+  }
+
+  // Likewise. One copy of a code gives the magnitude, and another the sign.
+  __device__ __forceinline__ static PairOf<T> Floats(uint32_t bits, bool high) {
+    const int place = high ? 4 : 0;
+    bits &= 0x000f000f << place;
+    // In bfloat16 the copies do not meet, so one product makes both.
+    const uint32_t copies = kHalf ? bits << (9 - place) | bits << (12 - place)
+                                  : bits * (0x1040 >> place);
+    return __hmul2(AsPair(copies & (kHalf ? 0x8e008e00 : 0x81c081c0)),
+                   Both(kHalf ? 0x1p14f : 0x1p126f));
+  }
+
+  // An instruction has room for one constant. Adding a zero that the compiler
+  // cannot see keeps the other in a register.
+  __device__ __forceinline__ static PairOf<T> MultiplyAdd(PairOf<T> values,
+                                                          PairOf<T> factors,
+                                                          PairOf<T> terms) {
+    return __hfma2(values,
+                   AsPair(reinterpret_cast<uint32_t&>(factors) + threadIdx.y),
+                   terms);
   }
 
   // (bits & mask) ^ rest in one instruction, which the compiler does not find
@@ -95,16 +124,15 @@ class Decoder {
                                                      uint32_t mask,
                                                      uint32_t rest) {
     asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "r"(mask), "r"(rest));
-    return reinterpret_cast<const PairOf<T>&>(bits);
+    return AsPair(bits);
   }
 
-  __device__ __forceinline__ static PairOf<T> Pair(float low, float high) {
-    const uint32_t bits = BitsOfConstant(low) | BitsOfConstant(high) << 16;
+  __device__ __forceinline__ static PairOf<T> AsPair(uint32_t bits) {
     return reinterpret_cast<const PairOf<T>&>(bits);
   }
 
   __device__ __forceinline__ static PairOf<T> Both(float value) {
-    return Pair(value, value);
+    return AsPair(BitsOfConstant(value) * 0x10001);
   }
 
   // For a normal number that T holds exactly. Unlike a conversion, this folds.
@@ -113,8 +141,6 @@ class Decoder {
     if constexpr (!kHalf) return bits >> 16;
     return (bits >> 16 & 0x8000) | ((bits & 0x7fffffff) - (112 << 23)) >> 13;
   }
-
-  uint32_t selector_, factor_;
 };
 
 // Calls `function` with a value of the scales' type.

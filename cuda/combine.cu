@@ -31,16 +31,11 @@ __device__ __forceinline__ void Discard(const void* line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
-struct Discards {
-  int first_row;
-  unsigned spent_lines;
-};
-
 // A thread sums one pack of a token's slots, in slot order.
 template <typename T, int kBatch>
 __global__ void __launch_bounds__(kThreads, 7)
     RowsKernel(const __grid_constant__ Combination c,
-               cutlass::FastDivmod blocks_per_token, Discards discards) {
+               cutlass::FastDivmod blocks_per_token, bool discard) {
   constexpr int kSize = Pack<T>::kSize;
   const int token = blocks_per_token.div(blockIdx.x), top_k = c.groups.top_k;
   const int column =
@@ -77,16 +72,12 @@ __global__ void __launch_bounds__(kThreads, 7)
     }
     __syncwarp();
     const int place = threadIdx.x % kLinePacks;
-    if (place < kBatch && row >= discards.first_row && column < c.columns)
+    if (discard && place < kBatch && row >= 0 && column < c.columns)
       Discard(rows - place + uint64_t{unsigned(row)} * stride);
   }
   Pack<T>::Round(sums).Store(
       static_cast<T*>(c.y) + int64_t{token} * c.columns + column,
       c.columns - column);
-#pragma unroll 1
-  for (uint64_t line = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
-       line < discards.spent_lines; line += uint64_t{gridDim.x} * kThreads)
-    Discard(static_cast<const std::byte*>(c.spent) + line * kLineBytes);
 }
 
 constexpr int kQuad = Pack<float>::kSize, kPartLanes = kWarpSize / 2;
@@ -166,19 +157,11 @@ __global__ void __launch_bounds__(kThreads, 6)
 
 // Scratch beyond this size has mostly left L2 already, and discarding takes
 // time.
-Discards DiscardsOf(const MoeShape& shape, const Combination& c) {
+bool WorthDiscarding(const MoeShape& shape, const Combination& c) {
   constexpr int64_t kCachedBytes = 32 << 20;
-  const int64_t row_bytes = c.stride * SizeOf(shape.dtype),
-                bytes = shape.tokens * shape.top_k * row_bytes;
-  const auto is_whole = [](const void* data, int64_t stride) {
-    return (reinterpret_cast<uintptr_t>(data) | stride) % kLineBytes == 0;
-  };
-  Discards discards = {INT32_MAX, 0};
-  if (is_whole(c.rows, row_bytes) && bytes <= kCachedBytes)
-    discards.first_row = 0;
-  if (is_whole(c.spent, 0) && bytes + c.spent_bytes <= kCachedBytes)
-    discards.spent_lines = c.spent_bytes / kLineBytes;
-  return discards;
+  const int64_t row_bytes = c.stride * SizeOf(shape.dtype);
+  return (reinterpret_cast<uintptr_t>(c.rows) | row_bytes) % kLineBytes == 0 &&
+         shape.tokens * shape.top_k * row_bytes <= kCachedBytes;
 }
 
 }  // namespace
@@ -186,13 +169,13 @@ Discards DiscardsOf(const MoeShape& shape, const Combination& c) {
 void CombineRows(Chain& chain, const MoeShape& shape,
                  const Combination& combination) {
   WithElement(shape.dtype, [&]<typename T>(T) {
-    const Discards discards = DiscardsOf(shape, combination);
+    const bool discard = WorthDiscarding(shape, combination);
     const cutlass::FastDivmod each =
         CeilDiv(shape.output, kThreads * Pack<T>::kSize);
     const Grid grid = {CheckedCount(shape.tokens * each), kThreads};
     if (shape.top_k <= 2)
-      return chain.Launch<RowsKernel<T, 2>>(grid, combination, each, discards);
-    chain.Launch<RowsKernel<T, 8>>(grid, combination, each, discards);
+      return chain.Launch<RowsKernel<T, 2>>(grid, combination, each, discard);
+    chain.Launch<RowsKernel<T, 8>>(grid, combination, each, discard);
   });
 }
 

@@ -18,9 +18,6 @@ struct Combination {
   const float* weights;  // Null for ones.
   int columns;
   void* y;
-  // Scratch that nothing reads once the previous kernel has ended.
-  const void* spent;
-  int64_t spent_bytes;
 };
 
 void CombineRows(Chain& chain, const MoeShape& shape,

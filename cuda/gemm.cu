@@ -4,11 +4,11 @@
 #include <cstdint>
 
 #include "cuda/device.h"
+#include "cuda/elements.cuh"
 #include "cuda/gemm.h"
 #include "cuda/hopper/plan.h"
 #include "cuda/launch.cuh"
 #include "cuda/mma/plan.h"
-#include "cuda/row_codes.h"
 
 namespace jax_moe::gpu {
 namespace {
@@ -57,8 +57,8 @@ bool CanLeaveParts(const Device& device, const Gemm& gemm,
 
 bool PrefersEncodedRows(const Device& device, const Gemm& gemm) {
   return gemm.quantized() && BitsOf(gemm.encodings[0].code) == 8 &&
-         gemm.rows.stride == gemm.depth && CanEncodeRows(gemm.depth) &&
-         RunsOnTma(device, gemm) && hopper::IsBoundByProducts(device, gemm);
+         gemm.depth % kPackBytes == 0 && RunsOnTma(device, gemm) &&
+         hopper::GainsByEncodedRows(device, gemm);
 }
 
 void RunGemm(Chain& chain, const Gemm& request) {
@@ -88,10 +88,6 @@ void RunGemms(Chain& chain, Gemm first, const Gemm& second) {
     return RunGemm(chain, first);
   }
   RunGemm(chain, first);
-  if (second.rows.encoded)
-    EncodeRows(chain,
-               {second.dtype, second.encodings[0].code, first.output.data,
-                first.output.data, second.groups.rows, second.depth, true});
   RunGemm(chain, second);
 }
 

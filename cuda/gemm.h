@@ -31,11 +31,16 @@ struct Groups {
   cutlass::FastDivmod top_k;
 };
 
+// Codes of a GEMM's results share a scale in runs of this many.
+inline constexpr int kCodeRun = 128;
+
 struct RowSource {
   const void* data;
-  int64_t stride;
-  bool gather;   // A row is read from its token's place.
-  bool encoded;  // In the weights' code, by EncodeRows.
+  int64_t stride;  // In values of the dtype, even for codes.
+  bool gather;     // A row is read from its token's place.
+  // In the weights' code: gathered rows by EncodeRows, and others by a GEMM.
+  bool encoded;
+  const float* scales;  // That GEMM's.
 };
 
 // What happens to the sums before they are stored.
@@ -57,6 +62,9 @@ struct Output {
   bool is_float;    // Whatever the operands are.
   bool scatter;     // A row is written to its token's place.
   bool clear_rest;  // The rows that no group writes become zero.
+  // Null, or the results are codes, and these their scales: [runs, rows]. Only
+  // for encoded rows.
+  float* scales;
 };
 
 // A second product, of a GEMM's results, that each tile takes as soon as it has
@@ -141,8 +149,7 @@ bool PrefersEncodedRows(const Device& device, const Gemm& gemm);
 
 void RunGemm(Chain& chain, const Gemm& gemm);
 
-// The rows of `second` are the results of `first`, and are encoded in place if
-// it says so.
+// The rows of `second` are the results of `first`.
 void RunGemms(Chain& chain, Gemm first, const Gemm& second);
 
 }  // namespace jax_moe::gpu

@@ -74,6 +74,35 @@ struct Scratch {
   float* parts;
 };
 
+// Gives codes to the GEMMs that gain by them.
+void UseCodes(Chain& chain, const MoeProblem& problem, Gemm& first,
+              Gemm& second) {
+  const MoeShape& shape = problem.shape;
+  const Code code = problem.up_encoding.code;
+  if (shape.output != shape.hidden || !IsPackAligned(problem.y) ||
+      !CanEncodeRows(shape.hidden) ||
+      !PrefersEncodedRows(chain.device(), first))
+    return;
+  // A token is gathered for each of its slots and each tile of columns, so it
+  // is rounded beforehand. Until the first GEMM has ended, y is free.
+  EncodeRows(chain, {shape.dtype, code, problem.x, problem.y, shape.tokens,
+                     shape.hidden});
+  first.rows.data = problem.y, first.rows.encoded = true;
+  if (problem.down_encoding.code != code ||
+      !PrefersEncodedRows(chain.device(), second))
+    return;
+  // The codes take half of the activations' room, and their scales follow.
+  Output& codes = first.output;
+  codes.stride /= 2;
+  codes.scales =
+      reinterpret_cast<float*>(static_cast<std::byte*>(codes.data) +
+                               int64_t{first.groups.rows} * shape.intermediate);
+  second.rows = {.data = codes.data,
+                 .stride = codes.stride,
+                 .encoded = true,
+                 .scales = codes.scales};
+}
+
 }  // namespace
 
 size_t Backend::MoeScratchBytes(const MoeShape& shape) {
@@ -159,25 +188,14 @@ void Backend::Moe(cudaStream_t stream, const MoeProblem& problem, void* base) {
                  .scatter = scatter,
                  .clear_rest = scatter},
       .tile_counter = sort ? scratch.sorted.tile_counters + 1 : nullptr};
-  if (problem.quantize_activations && sort) {
-    second.rows.encoded = PrefersEncodedRows(chain.device(), second);
-    // Until the first GEMM has ended, y is free to hold the codes of x.
-    if (shape.output == shape.hidden && IsPackAligned(problem.y) &&
-        PrefersEncodedRows(chain.device(), first)) {
-      EncodeRows(chain, {shape.dtype, problem.up_encoding.code, problem.x,
-                         problem.y, shape.tokens, shape.hidden, false});
-      first.rows.data = problem.y, first.rows.encoded = true;
-    }
-  }
+  if (problem.quantize_activations && sort)
+    UseCodes(chain, problem, first, second);
   RunGemms(chain, first, second);
   if (scatter) return;
 
   CombineRows(chain, shape,
               {groups, scratch.outputs.data, scratch.outputs.stride,
-               weigh_in_sum ? weights : nullptr, shape.output, problem.y,
-               scratch.activations.data,
-               shape.tokens * shape.top_k * scratch.activations.stride *
-                   SizeOf(shape.dtype)});
+               weigh_in_sum ? weights : nullptr, shape.output, problem.y});
 }
 
 }  // namespace jax_moe::gpu

@@ -24,15 +24,14 @@ struct RowCoding {
   DType dtype;
   Code code;
   const void* source;
-  void* target;  // May be the source.
+  void* target;
   int64_t rows;
   int width;
-  bool await_source;  // The previous kernel writes it.
 };
 
 bool CanEncodeRows(int width);
 
-// A row that holds NaN or infinity gets a scale of NaN.
+// Runs beside the previous kernel, which must not write the source.
 void EncodeRows(Chain& chain, const RowCoding& coding);
 
 }  // namespace jax_moe::gpu

@@ -47,6 +47,14 @@ class TilesTest(parameterized.TestCase):
             assert_rows_close(actual, expected, kernel.tolerance(dtype, depth))
 
     @on(KERNELS, KINDS)
+    def test_narrow_tiles_of_every_height(self, kernel, kind):
+        sizes = np.int32([1, 8, 9, 16, 17, 32, 40, *[9] * 73])
+        for depth, dtype in (800, BF16), (288, F16):
+            stack = Stack(kind, len(sizes), 130, depth)
+            actual, expected = product(kernel, rows(sizes.sum(), depth, dtype), stack, sizes)
+            assert_rows_close(actual, expected, kernel.tolerance(dtype, depth))
+
+    @on(KERNELS, KINDS)
     def test_nan_stays_in_its_columns(self, kernel, kind):
         sizes = np.int32([3, 30])
         stack = Stack(kind, len(sizes), 260, 288)
@@ -72,6 +80,7 @@ class TilesTest(parameterized.TestCase):
         for layer in (
             TALL.but(tokens=4400),
             Layer(9000, 1, 3, 1104, 272, F16, biases="gate up down"),
+            Layer(9000, 1, 3, 288, 400, matrices="up"),
         ):
             stored, exact = layer_of(kind, layer)
             for inputs in stored, exact:

@@ -28,6 +28,8 @@ struct Config {
   static constexpr Operands kOperands = kKind;
   static constexpr Code kCode = kWeightCode;
   static constexpr bool kScaled = kKind != Operands::kPlain;
+  // Each warp multiplies for itself, on mma.sync.
+  static constexpr bool kByWarps = kScaled && kCount == kNarrow;
 
   // Four warps produce, and four more load the scales.
   static constexpr int kThreads = (1 + kConsumers + kScaled) * kGroupThreads;

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cuda/encode.cuh"
 #include "cuda/epilogue.cuh"
 #include "cuda/hopper/pipeline.cuh"
 #include "cuda/hopper/steps.cuh"
@@ -43,7 +44,8 @@ class Consumer {
           return pipe_.stage.Skip(pipe_.Steps().size(), plan_.layout.stages);
         if (pass > 0) pipe_.control.turn[index_].wait((pass - 1) / 2 % 2);
       }
-      if (Column(tile, 0) >= gemm.output.columns) return SkipPass();
+      if (Column(tile, 0) >= gemm.output.columns && !Encodes())
+        return SkipPass();
       Sums<kChunks> sums;
       Multiply<kFewestChunks>(FromLane(0, tile.rows), sums);
       if (pipe_.IsSplit() && !ExchangeSums(tile.rows, sums)) return;
@@ -56,6 +58,9 @@ class Consumer {
       if constexpr (!Config::kScaled) {
         if (pipe_.TakesSequel()) return MultiplySequel(tile, sums);
       }
+      if constexpr (Config::kOperands == Operands::kBytes) {
+        if (Encodes()) return StoreCodes(tile, sums);
+      }
       Store(place, sums);
     });
     cute::tma_store_wait<0>();
@@ -64,8 +69,7 @@ class Consumer {
  private:
   static constexpr int kChunks = Config::kMaxRows / kChunkRows;
   static constexpr int kFewRows = 8;  // Too few to be worth staging.
-  static constexpr int kFewestChunks =
-      Config::kScaled && Config::kConsumers == kNarrow ? 0 : 1;
+  static constexpr int kFewestChunks = Config::kByWarps ? 0 : 1;
 
   __device__ __forceinline__ int Column(const Tile& tile, int block) const {
     return pipe_.BlockColumn(tile, FirstBlock() + block);
@@ -79,9 +83,13 @@ class Consumer {
     return threadIdx.x % kGroupThreads / kWarpSize * kWarpColumns;
   }
 
-  __device__ __forceinline__ std::byte* Staging() const {
+  __device__ __forceinline__ bool Encodes() const {
+    return Config::kOperands == Operands::kBytes && plan_.gemm.output.scales;
+  }
+
+  __device__ __forceinline__ std::byte* Staging(int consumer) const {
     return pipe_.shared + plan_.layout.staging_offset +
-           index_ * pipe_.RowLinesBytes();
+           consumer * pipe_.RowLinesBytes();
   }
 
   __device__ __forceinline__ void SyncWarps() const {
@@ -108,17 +116,15 @@ class Consumer {
   }
 
   __device__ __forceinline__ Stage CurrentStage(int step, int steps) const {
-    return {pipe_.StageWeights(FirstBlock()),
-            pipe_.StageRows(),
-            pipe_.RowLinesBytes(),
-            pipe_.StageScales(FirstBlock()),
-            pipe_.StageRowScales(),
+    return {{pipe_.StageWeights(FirstBlock()), pipe_.StageRows(),
+             pipe_.RowLinesBytes(), pipe_.StageScales(FirstBlock())},
+            pipe_.StageRowScales(index_),
+            !plan_.gemm.rows.gather,
             step == 0,
             step == steps - 1};
   }
 
   // wgmma's width is part of the instruction, so each height has its own loop.
-  // With no whole chunk in use, the products are mma.sync's.
   template <int kUsed>
   __device__ __forceinline__ void Multiply(int rows, Sums<kChunks>& sums) {
     if constexpr (kUsed < kChunks) {
@@ -131,14 +137,11 @@ class Consumer {
 #pragma unroll 1
     do {
       AwaitStage();
-      if constexpr (kUsed == 0) {
-        StepByWarps<T, Config>(CurrentStage(step, steps), sums);
-      } else {
-        // cp.async writes through the generic proxy, and wgmma reads through
-        // the other.
-        if (plan_.gemm.rows.gather) cutlass::arch::fence_view_async_shared();
-        Step<T, kTransposed, Config, kUsed>(CurrentStage(step, steps), sums);
-      }
+      // cp.async writes through the generic proxy, and wgmma reads through the
+      // other.
+      if (!Config::kByWarps && plan_.gemm.rows.gather)
+        cutlass::arch::fence_view_async_shared();
+      Step<T, kTransposed, Config, kUsed>(CurrentStage(step, steps), sums);
       if (Config::kScaled || step > 0)
         Release(Config::kScaled ? pipe_.stage.index : previous);
       previous = pipe_.stage.index;
@@ -149,7 +152,7 @@ class Consumer {
     if constexpr (!Config::kScaled) {
       AwaitSums<kUsed>(sums);
       Release(previous);
-    } else if constexpr (kUsed > 0) {
+    } else if constexpr (!Config::kByWarps) {
       AwaitSums<kUsed>(sums);
     }
   }
@@ -205,7 +208,8 @@ class Consumer {
                                                  Sums<kChunks>& sums) {
     const Output& sequel = plan_.gemm.sequel.output;
     SyncWarps();
-    StageBlock<T, StmatrixTransposer>(sums.block[0], kChunkRows, Staging());
+    StageBlock<T, StmatrixTransposer>(sums.block[0], kChunkRows,
+                                      Staging(index_));
     cute::tma_store_fence();
     SyncWarps();
     const Output parts = {
@@ -219,7 +223,7 @@ class Consumer {
     for (int step = steps.first; step < steps.end; ++step) {
       AwaitStage();
       MultiplyStep<T, kTransposed, 1>(Lines(pipe_.StageWeights(0)),
-                                      Lines(Staging()), false, sums);
+                                      Lines(Staging(index_)), false, sums);
       AwaitSums<1>(sums);
       Release(pipe_.stage.index);
       pipe_.stage.Advance(plan_.layout.stages);
@@ -245,7 +249,7 @@ class Consumer {
       return StoreDirectly<T, kFewRows>(output, place, blocks, sums);
     const int tma_rows =
         plan_.store_by_tma ? tile.rows / kChunkRows * kChunkRows : 0;
-    std::byte* staging = Staging();
+    std::byte* staging = Staging(index_);
 #pragma unroll
     for (int block = 0; block < 2; ++block) {
       const int column = Column(tile, block);
@@ -266,6 +270,33 @@ class Consumer {
         cute::tma_store_arrive();
       }
       CopyStaged<T>(output, place, column, tma_rows, staging);
+      __syncwarp();
+    }
+  }
+
+  // The consumers work together, since a run of codes spans two blocks.
+  __device__ __forceinline__ void StoreCodes(const Tile& tile,
+                                             const Sums<kChunks>& sums) {
+    const Gemm& gemm = plan_.gemm;
+    constexpr int kThreads = 2 * kGroupThreads, kBarrier = 2;
+    const auto stage = [&](int block, int place) {
+      StageBlock<T, StmatrixTransposer>(sums.block[block], tile.rows,
+                                        Staging(place));
+    };
+#pragma unroll 1
+    for (int run = 0; run < (gemm.transform.gated ? 1 : 2); ++run) {
+      const int column = tile.column + run * kCodeRun;
+      if (column >= gemm.output.columns) break;
+      cutlass::arch::NamedBarrier::sync(kThreads, kBarrier);
+      if (gemm.transform.gated) {
+        stage(0, index_);
+      } else if (run == index_) {
+        stage(0, 0), stage(1, 1);
+      }
+      cutlass::arch::NamedBarrier::sync(kThreads, kBarrier);
+      const unsigned thread = threadIdx.x - kGroupThreads;
+      EncodeStaged<T, Config::kCode, kThreads>(gemm, tile, column,
+                                               Staging(thread % 8 / 4), thread);
       __syncwarp();
     }
   }

@@ -173,8 +173,9 @@ class Pipeline {
            block * Config::kBlockScaleBytes;
   }
 
-  __device__ __forceinline__ float* StageRowScales() const {
-    return reinterpret_cast<float*>(StageScales(WeightBlocks()));
+  __device__ __forceinline__ float* StageRowScales(int consumer) const {
+    return reinterpret_cast<float*>(StageScales(WeightBlocks())) +
+           consumer * Config::kMaxRows;
   }
 
   __device__ __forceinline__ TileRows Rows() const {

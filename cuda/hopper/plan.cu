@@ -87,7 +87,7 @@ void MapOperands(Plan& plan) {
     plan.row_map = MapLines(
         {gemm.rows.data, 0, gemm.rows.stride * kElementBytes / kRowBytes}, 0,
         gemm.groups.rows, gemm.depth, {plan.row_box, kRowBytes});
-  plan.store_by_tma = !output.is_float && !output.scatter &&
+  plan.store_by_tma = !output.is_float && !output.scatter && !output.scales &&
                       gemm.groups.sizes &&
                       IsPackAligned(output.data, output.stride * kElementBytes);
   if (plan.store_by_tma)
@@ -137,7 +137,8 @@ Layout LayoutOf(const Device& device, const Gemm& gemm, int weight_blocks,
                             rows * Config::kRowLines * kLineBytes;
   const int stage =
       RoundUp<int>(scales_offset + weight_blocks * Config::kBlockScaleBytes +
-                       gemm.rows.encoded * rows * sizeof(float),
+                       gemm.rows.encoded * Config::kConsumers *
+                           Config::kMaxRows * sizeof(float),
                    kSwizzleBytes);
   const int staging =
       weight_blocks == 1 ? kBlockBytes : Config::kConsumers * rows * kLineBytes;
@@ -167,7 +168,11 @@ int SplitsOf(const Device& device, const Gemm& gemm, int64_t tiles, int steps) {
   const int most =
       std::min(kMaxCluster, kMaxSumsBytes / SplitBytes(gemm.groups));
   int splits = 1;
-  while (2 * splits <= most && 2 * splits * tiles <= device.sms &&
+  // Long runs of them also gain by a second block on each SM.
+  const auto room = [&] {
+    return device.sms * (gemm.quantized() && steps >= 16 * splits ? 2 : 1);
+  };
+  while (2 * splits <= most && 2 * splits * tiles <= room() &&
          steps >= 2 * splits * min_steps)
     splits *= 2;
   // A long tile of few columns leaves its SM waiting, so a second block helps.
@@ -263,10 +268,16 @@ void RunWide(Chain& chain, const Gemm& gemm) {
 
 template <typename Config>
 void RunNarrow(Chain& chain, const Gemm& gemm) {
-  int rows = RoundUp(
-      std::min({3 * RowsPerGroup(gemm.groups),
-                gemm.groups.top_k.div(gemm.groups.rows), Config::kMaxRows}),
-      kChunkRows);
+  const Groups& groups = gemm.groups;
+  const int tokens = groups.top_k.div(groups.rows);
+  // A router may send most tokens to a few experts. Plain weights lose little
+  // by leaving room for that.
+  const int crowded = groups.sizes && groups.top_k > 1 && !Config::kScaled
+                          ? std::min(tokens / 2, 2 * kChunkRows)
+                          : 0;
+  int rows = RoundUp(std::min({std::max(3 * RowsPerGroup(groups), crowded),
+                               tokens, Config::kMaxRows}),
+                     kChunkRows);
   // Shorter tiles put idle SMs to work.
   const bool one_block =
       gemm.output.columns <= kBlockColumns && !gemm.transform.gated;
@@ -316,8 +327,15 @@ bool Supports(const Gemm& gemm) {
          (!gemm.quantized() || CanDecode(gemm));
 }
 
-bool IsBoundByProducts(const Device& device, const Gemm& gemm) {
-  return RowsPerGroup(gemm.groups) >= 24 && IsWide(device, gemm);
+bool GainsByEncodedRows(const Device& device, const Gemm& gemm) {
+  // Adjacent rows have a scale for each step, which must be able to take in the
+  // weights' for a consumer's columns.
+  const Encoding& encoding = gemm.encodings[0];
+  const bool takes_scales =
+      gemm.rows.gather || encoding.in_shift == kWholeRowShift ||
+      (encoding.out_shift >= 7 && encoding.first_row == 0);
+  return takes_scales && RowsPerGroup(gemm.groups) >= 24 &&
+         IsWide(device, gemm);
 }
 
 void Run(Chain& chain, const Gemm& gemm) {

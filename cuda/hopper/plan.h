@@ -64,8 +64,8 @@ bool CanMap(const Matrices& matrices, int unit_bytes);
 
 bool Supports(const Gemm& gemm);
 
-// Whether the tensor cores set the pace, and not the memory.
-bool IsBoundByProducts(const Device& device, const Gemm& gemm);
+// Only where the tensor cores set the pace, and not the memory.
+bool GainsByEncodedRows(const Device& device, const Gemm& gemm);
 
 void Run(Chain& chain, const Gemm& gemm);
 

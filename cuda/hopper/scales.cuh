@@ -73,17 +73,17 @@ __device__ __forceinline__ void LoadScaleStep(Pipeline<Config>& pipe,
     }
   }
   float row_scales[kRowRuns + 1] = {};
-  const bool last = step == pipe.Steps().end - 1;
+  const bool by_step = !gemm.rows.gather, last = step == pipe.Steps().end - 1;
 #pragma unroll
   for (int i = 0; i < kRowRuns; ++i) {
     const int row = i * kScaleTeam + thread;
-    if (!last || row >= tile.rows) break;
+    if (!(by_step || last) || row >= tile.rows) break;
     const std::byte* rows = static_cast<const std::byte*>(gemm.rows.data);
     row_scales[i] =
-        *(gemm.rows.gather
-              ? RowScale(pipe.AfterPacks(rows, pipe.Rows().tokens[row]),
-                         gemm.rows.stride, 0)
-              : RowScale(rows, gemm.rows.stride, tile.row + row));
+        by_step ? gemm.rows
+                      .scales[int64_t{step} * gemm.groups.rows + tile.row + row]
+                : *RowScale(pipe.AfterPacks(rows, pipe.Rows().tokens[row]),
+                            gemm.rows.stride, 0);
   }
   pipe.FillStages({step, step + 1}, [&](int, Barrier& full) {
     using Staged = std::conditional_t<kBytes, float, T>;
@@ -91,16 +91,23 @@ __device__ __forceinline__ void LoadScaleStep(Pipeline<Config>& pipe,
                        : kBytes        ? 1
                                        : Decoder<T, Config::kCode>::kGain;
     Staged* staged = reinterpret_cast<Staged*>(pipe.StageScales(0)) + thread;
+    // Where both sides' scales change with the step, the rows' take the others
+    // in.
+    const bool merged =
+        kBytes && by_step && gemm.encodings[0].in_shift != kWholeRowShift;
+    const auto value = [&](int i) {
+      return ValueOfScale(scales[i / kRuns][i % kRuns]);
+    };
 #pragma unroll
     for (int i = 0; i < kBlocks * kRuns; ++i) {
       if (i / kRuns >= pipe.WeightBlocks()) break;
-      staged[i * kScaleTeam] =
-          ValueOfScale(scales[i / kRuns][i % kRuns]) * gain;
+      staged[i * kScaleTeam] = merged ? 1 : value(i) * gain;
     }
 #pragma unroll
-    for (int i = 0; i < kRowRuns; ++i) {
-      if (i * kScaleTeam + thread < tile.rows)
-        pipe.StageRowScales()[i * kScaleTeam + thread] = row_scales[i];
+    for (int i = 0; i < kRowRuns * Config::kConsumers; ++i) {
+      const int run = i / Config::kConsumers, consumer = i % Config::kConsumers;
+      pipe.StageRowScales(consumer)[run * kScaleTeam + thread] =
+          row_scales[run] * (merged ? value(2 * consumer) : 1);
     }
     full.arrive();
   });

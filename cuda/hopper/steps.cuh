@@ -14,24 +14,21 @@
 #include "cuda/codes.cuh"
 #include "cuda/hopper/config.h"
 #include "cuda/hopper/wgmma.cuh"
+#include "cuda/mma/lane_runs.cuh"
 #include "cuda/mma/multiply.cuh"
 
 namespace jax_moe::gpu::hopper {
 
 // A consumer's part of a stage.
-struct Stage {
-  const std::byte* weights;
-  const std::byte* rows;
-  int row_lines_bytes;  // From one line of each row to the next.
-  const std::byte* scales;
+struct Stage : mma::CodedStage {
   const float* row_scales;
+  // Each step takes the rows' scales, and a pass's last takes the columns' too.
+  // Otherwise it is the other way round.
+  bool by_rows;
   bool first, last;  // Of a pass.
 };
 
-// The first of a thread's two columns in a block. The other is 8 further.
-__device__ __forceinline__ unsigned ThreadColumn() {
-  return threadIdx.x % kGroupThreads / kWarpSize * kWarpColumns + Lane() / 4;
-}
+using mma::ThreadColumn;
 
 template <typename T, bool kTransposed, typename Config, int kUsed, int kChunks>
   requires(Config::kOperands == Operands::kPlain)
@@ -39,6 +36,15 @@ __device__ __forceinline__ void Step(const Stage& stage, Sums<kChunks>& sums) {
   MultiplyStep<T, kTransposed, kUsed>(Lines(stage.weights), Lines(stage.rows),
                                       !stage.first, sums);
   cute::warpgroup_wait<1>();
+}
+
+// With kUsed zero, for eight rows.
+template <typename T, bool kTransposed, typename Config, int kUsed, int kChunks>
+  requires(Config::kByWarps)
+__device__ __forceinline__ void Step(const Stage& stage, Sums<kChunks>& sums) {
+  static_assert(Config::kStepDepth == mma::LineDepth(Config::kCode) &&
+                Config::kColumnScales == mma::LineScales(Config::kCode));
+  mma::MultiplyCodes<T, Config::kCode, kUsed ? 2 * kUsed : 1>(stage, sums);
 }
 
 // A thread's weights, as the tensor cores take them from registers. Each of a
@@ -53,7 +59,7 @@ class StageDecoder {
   using Batch = mma::Fragment[2][2];
 
   __device__ __forceinline__ explicit StageDecoder(const Stage& stage)
-      : weights_(stage.weights), decode_(kSingly ? 0 : Lane() % 4) {
+      : weights_(stage.weights) {
     // TMA's swizzle takes the bits from the seventh up, whatever a line's
     // length.
     start_ = ThreadColumn() * kLine;
@@ -74,9 +80,10 @@ class StageDecoder {
       const int octet = i / kColumns, column = i % kColumns;
       const T scale =
           scales_[column].at[batch * kBatchDepth / Config::kScaleDepth];
-      const PairOf<T> pair =
-          __hmul2(decode_((&words_[batch % 2][column].x)[octet]),
-                  PairOf<T>(scale, scale));
+      const PairOf<T> pair = __hmul2(
+          Decoder<T, Config::kCode>::Adjacent(
+              (&words_[batch % 2][column].x)[octet], kSingly ? 0 : Lane() % 4),
+          PairOf<T>(scale, scale));
       fragments[octet / 2][column / 2][octet % 2 * 2 + column % 2] =
           reinterpret_cast<const uint32_t&>(pair);
     }
@@ -87,7 +94,7 @@ class StageDecoder {
   static constexpr int kPairBytes = Config::kWeightBits / 4;
   // Otherwise the four lanes read the same pack.
   static constexpr bool kSingly = kPairBytes == 2;
-  static constexpr bool kLoadAhead = Config::kConsumers == kNarrow || kSingly;
+  static constexpr bool kLoadAhead = kSingly;
 
   struct alignas(Config::kColumnScales * sizeof(T)) Scales {
     T at[Config::kColumnScales];
@@ -116,7 +123,6 @@ class StageDecoder {
   }
 
   const std::byte* weights_;
-  const Decoder<T, Config::kCode> decode_;
   unsigned start_;
   uint4 words_[2][kColumns];  // One for each eight codes.
   Scales scales_[kColumns];
@@ -129,35 +135,9 @@ __device__ __forceinline__ int RowOffset(const Stage& stage, int depth) {
   return bytes / kLineBytes * stage.row_lines_bytes + bytes % kLineBytes;
 }
 
-// For up to eight rows, on mma.sync.
-template <typename T, typename Config, int kChunks>
-__device__ __forceinline__ void StepByWarps(const Stage& stage,
-                                            Sums<kChunks>& sums) {
-  using Weights = StageDecoder<T, Config>;
-  Weights weights(stage);
-#pragma unroll
-  for (int batch = 0; batch < Weights::kBatches; ++batch) {
-    mma::Fragment rows;
-    mma::LoadFragment<cute::SM75_U32x4_LDSM_N>(
-        stage.rows + batch / 2 * stage.row_lines_bytes +
-            Swizzled(Lane() % 8, batch % 2 * 4 + Lane() / 8),
-        rows);
-    typename Weights::Batch fragments;
-    weights.Decode(batch, fragments);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const mma::Fragment& w = fragments[i / 2][i % 2];
-      float* d = sums.block[i % 2][0].at;
-      mma::Instruction<T>::fma(d[0], d[1], d[2], d[3], w[0], w[1], w[2], w[3],
-                               rows[i / 2 * 2], rows[i / 2 * 2 + 1], d[0], d[1],
-                               d[2], d[3]);
-    }
-  }
-}
-
 // One batch is decoded while the one before it is multiplied.
 template <typename T, bool kTransposed, typename Config, int kUsed, int kChunks>
-  requires(Config::kOperands == Operands::kDecoded)
+  requires(Config::kOperands == Operands::kDecoded && !Config::kByWarps)
 __device__ __forceinline__ void Step(const Stage& stage, Sums<kChunks>& sums) {
   using Weights = StageDecoder<T, Config>;
   Weights weights(stage);
@@ -185,6 +165,13 @@ __device__ __forceinline__ void Step(const Stage& stage, Sums<kChunks>& sums) {
   cute::warpgroup_wait<0>();
 }
 
+// Of one of a thread's two columns, where both operands are codes.
+__device__ __forceinline__ float ColumnScale(const Stage& stage, int block,
+                                             int i) {
+  return reinterpret_cast<const float*>(
+      stage.scales)[block * kBlockColumns + ThreadColumn() + 8 * i];
+}
+
 // Each step's sums are scaled and added in float32, which the tensor cores' own
 // sums of 8-bit floats fall short of.
 template <typename T, bool kTransposed, typename Config, int kUsed, int kChunks>
@@ -205,20 +192,48 @@ __device__ __forceinline__ void Step(const Stage& stage, Sums<kChunks>& sums) {
           Lines(stage.rows).Descriptor(k));
     }
     cute::warpgroup_commit_batch();
-    const float* column = reinterpret_cast<const float*>(stage.scales) +
-                          block * kBlockColumns + ThreadColumn();
-    const float scales[] = {column[0], column[8]};
+    const float scales[] = {ColumnScale(stage, block, 0),
+                            ColumnScale(stage, block, 1)};
     cute::warpgroup_wait<0>();
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) {
-      cute::warpgroup_fence_operand(partial[i]);
-      float& sum = sums.block[block][i / Chunk::kSize].at[i % Chunk::kSize];
-      sum = fmaf(kIntegers ? float(int32_t(partial[i])) : float(partial[i]),
-                 scales[i / 2 % 2], sum);
+    for (int i = 0; i < kSums; ++i) cute::warpgroup_fence_operand(partial[i]);
+    const auto add = [&](auto factors_of) {
+#pragma unroll
+      for (int octet = 0; octet < 2 * kUsed; ++octet) {
+        const Pack<float> factors = factors_of(octet);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const auto bits = partial[4 * octet + i];
+          float& sum = sums.block[block][octet / 2].at[octet % 2 * 4 + i];
+          sum = fmaf(kIntegers ? float(int32_t(bits)) : float(bits),
+                     factors.values[i], sum);
+        }
+      }
+    };
+    if (stage.by_rows) {
+      add([&](int octet) {
+        const float2 two = reinterpret_cast<const float2*>(
+            stage.row_scales)[4 * octet + threadIdx.x % 4];
+        return Pack<float>{two.x, two.y, two.x, two.y};
+      });
+    } else {
+      add([&](int) {
+        return Pack<float>{scales[0], scales[0], scales[1], scales[1]};
+      });
     }
   }
-  if (stage.last)
-    ApplyFactors<FragmentLayout>(stage.row_scales, kUsed * kChunkRows, sums);
+  if (!stage.last) return;
+  if (!stage.by_rows)
+    return ApplyFactors<FragmentLayout>(stage.row_scales, kUsed * kChunkRows,
+                                        sums);
+#pragma unroll
+  for (int block = 0; block < 2; ++block) {
+    const Chunk scales =
+        Chunk::Of([&](int i) { return ColumnScale(stage, block, i / 2 % 2); });
+#pragma unroll
+    for (int chunk = 0; chunk < kUsed; ++chunk)
+      sums.block[block][chunk] = sums.block[block][chunk] * scales;
+  }
 }
 
 }  // namespace jax_moe::gpu::hopper

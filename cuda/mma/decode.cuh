@@ -76,8 +76,8 @@ __device__ __forceinline__ void DecodeBlocks(const Gemm& gemm, int matrix,
     float values[8 / kSize][kSize];
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
-      const __half2 pair =
-          Exact(j / 2 % kWordPairs)(words[block][pass][j / 2 / kWordPairs]);
+      const __half2 pair = Exact::Adjacent(
+          words[block][pass][j / 2 / kWordPairs], j / 2 % kWordPairs);
       const float value = float(j % 2 ? pair.y : pair.x) * Exact::kGain;
       values[j / kSize][j % kSize] =
           j < present ? value * scales[block][pass] : 0;
@@ -90,6 +90,28 @@ __device__ __forceinline__ void DecodeBlocks(const Gemm& gemm, int matrix,
               Swizzled(pass * kLines + line, octet * (8 / kSize) + pack)));
   }
 }
+
+// In place of a WeightLoader.
+template <typename T>
+struct WeightDecoder {
+  static constexpr int row_lines = 1;
+
+  __device__ __forceinline__ WeightDecoder(const Gemm& gemm, const Job<T>& job,
+                                           const int (&columns)[2])
+      : gemm(gemm), job(job), columns(columns) {}
+
+  __device__ __forceinline__ void Load(int step, std::byte* stage) const {
+    WithCode(gemm.encodings[0].code,
+             [&]<Code kCode>(std::integral_constant<Code, kCode>) {
+               DecodeBlocks<T, kCode>(gemm, job.tile.matrix, columns,
+                                      step * kLineValues<T>, stage);
+             });
+  }
+
+  const Gemm& gemm;
+  const Job<T>& job;
+  const int (&columns)[2];
+};
 
 }  // namespace jax_moe::gpu::mma
 

@@ -24,19 +24,23 @@ struct PackSource {
   int present;  // Values to read, likewise. The rest are zeros.
 };
 
-// The thread's pack of lines thread / 8, 16 more, and so on. One warp a
-// scheduler issues these, so `source` must cost next to nothing.
+// A thread has a pack in every sixteenth line.
+inline constexpr int kPackSpacing = kGroupThreads / 8 * kLineBytes;
+
+__device__ __forceinline__ std::byte* FirstPack(std::byte* lines) {
+  return lines + Swizzled(threadIdx.x / 8, threadIdx.x % 8);
+}
+
 template <int kPacks, typename T, typename Source>
 __device__ __forceinline__ void CopyPacks(std::byte* lines, uint32_t alignment,
                                           Source source) {
-  constexpr int kSize = Pack<T>::kSize,
-                kStepBytes = kGroupThreads / 8 * kLineBytes;
-  std::byte* const first = lines + Swizzled(threadIdx.x / 8, threadIdx.x % 8);
+  constexpr int kSize = Pack<T>::kSize;
+  std::byte* const first = FirstPack(lines);
   const auto copy = [&]<int kBytes>(int i, int at) {
     const PackSource from = source(i);
     const int value = at / int{sizeof(T)};
     if (value < from.wanted)
-      CopyOrZeros<kBytes>(SharedAddress(first) + i * kStepBytes + at,
+      CopyOrZeros<kBytes>(SharedAddress(first) + i * kPackSpacing + at,
                           from.data + at, value >= from.present);
   };
   if (alignment % kPackBytes == 0) {
@@ -64,35 +68,35 @@ __device__ __forceinline__ void CopyPacks(std::byte* lines, uint32_t alignment,
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
-        packs[i].Store(reinterpret_cast<T*>(first + (batch + i) * kStepBytes));
+        packs[i].Store(
+            reinterpret_cast<T*>(first + (batch + i) * kPackSpacing));
     }
   }
 }
 
-// A line of a transposed block is one column's depth. Otherwise it is one
-// depth's columns, and floats need two runs of lines for the 64 of them.
-template <typename T>
-__device__ __forceinline__ void LoadWeights(const Operands<T>& operands,
-                                            bool transposed, int block,
-                                            int column, int k,
-                                            std::byte* stage) {
+// Calls `function` with the source of the thread's four packs of a block. A
+// line of a transposed block is one column's depth. Otherwise it is one depth's
+// columns, and floats need two runs of lines for the 64 of them.
+template <typename T, typename Function>
+__device__ __forceinline__ void WithWeightPacks(const Operands<T>& operands,
+                                                bool transposed, int block,
+                                                int column, int k,
+                                                Function function) {
   constexpr int kLine = kLineValues<T>, kSize = Pack<T>::kSize;
-  if (column >= operands.columns) return;
   const Operand<T>& matrix = operands.weights[block];
   const int line = threadIdx.x / 8, offset = threadIdx.x % 8 * kSize;
   column += transposed ? line : offset;
   k += transposed ? offset : line;
   const int columns = operands.columns - column, depth = operands.depth - k;
-  std::byte* lines = stage + block * kBlockBytes;
   if (transposed) {
     const Operand<T> mine = matrix.From(column, k);
-    CopyPacks<4, T>(lines, matrix.alignment, [&](int i) {
+    function([&](int i) {
       return PackSource{mine.At(16 * i, 0), 16 * i < columns ? kSize : 0,
                         depth};
     });
   } else {
     const Operand<T> mine = matrix.From(k, column);
-    CopyPacks<4, T>(lines, matrix.alignment, [&](int i) {
+    function([&](int i) {
       const int across = 16 * i / kLine * kLine, down = 16 * i % kLine;
       return PackSource{mine.At(down, across), columns - across,
                         down < depth ? kSize : 0};
@@ -100,22 +104,134 @@ __device__ __forceinline__ void LoadWeights(const Operands<T>& operands,
   }
 }
 
-// `sources` has each row's place in the operand.
-template <typename T, int kChunks>
-__device__ __forceinline__ void LoadRows(const Operands<T>& operands, int rows,
-                                         const int* sources, int k,
-                                         std::byte* stage) {
-  constexpr int kSize = Pack<T>::kSize;
-  const uint32_t alignment =
-      operands.rows.AlignmentUpTo(k + kLineValues<T>, operands.depth);
-  k += threadIdx.x % 8 * kSize;
-  const Operand<T> mine = operands.rows.From(0, k);
-  CopyPacks<kChunks, T>(stage + 2 * kBlockBytes, alignment, [&](int i) {
-    const int row = i * kChunkRows + threadIdx.x / 8;
-    return PackSource{mine.At(sources[row], 0), row < rows ? kSize : 0,
-                      operands.depth - k};
-  });
+// Of the thread's pack of each chunk. `sources` has each row's place in the
+// operand.
+template <typename T>
+__device__ __forceinline__ auto RowPacks(const Operands<T>& operands, int rows,
+                                         const int* sources, int k) {
+  k += threadIdx.x % 8 * Pack<T>::kSize;
+  return
+      [=, mine = operands.rows.From(0, k), depth = operands.depth - k](int i) {
+        const int row = i * kChunkRows + threadIdx.x / 8;
+        return PackSource{mine.At(sources[row], 0),
+                          row < rows ? Pack<T>::kSize : 0, depth};
+      };
 }
+
+// A thread's packs of step after step, where they are whole and aligned.
+// Working out their places anew would take longer than a step's products.
+template <int kPacks>
+class PackStream {
+ public:
+  template <typename Source>
+  __device__ __forceinline__ void Start(Source source) {
+    wanted_ = 0;
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      const PackSource first = source(i);
+      first_[i] = first.data;
+      wanted_ |= (first.wanted > 0) << i;
+    }
+    asm("" : "+r"(wanted_));  // Or its tests are redone.
+  }
+
+  __device__ __forceinline__ void Copy(std::byte* lines,
+                                       int64_t skipped_bytes) const {
+    const uint32_t target = SharedAddress(FirstPack(lines));
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i)
+      CopyIf(target + i * kPackSpacing, first_[i] + skipped_bytes,
+             wanted_ & 1 << i);
+  }
+
+ private:
+  const std::byte* first_[kPacks];
+  uint32_t wanted_;
+};
+
+// Fills the weight blocks of one pass's stages. A job's operands stay in shared
+// memory; others are `Held` by value.
+template <typename T, typename Held = const Operands<T>&>
+class WeightLoader {
+ public:
+  static constexpr int row_lines = 1;  // That a step takes of each row.
+
+  __device__ __forceinline__ WeightLoader(const Gemm& gemm, const Job<T>& job,
+                                          const int (&columns)[2])
+      : WeightLoader(job.operands, gemm.transposed, columns) {}
+
+  __device__ __forceinline__ WeightLoader(const Operands<T>& operands,
+                                          bool transposed,
+                                          const int (&columns)[2])
+      : operands_(operands), columns_(columns), transposed_(transposed) {
+    const auto& [first, second] = operands_.weights;
+    const bool even = (first.alignment | second.alignment) % kPackBytes == 0 &&
+                      first.stride_bytes == second.stride_bytes;
+    whole_steps_ = even ? operands_.depth / kLineValues<T> : 0;
+    step_bytes_ =
+        transposed_ ? kLineBytes : int64_t{first.stride_bytes} * kLineValues<T>;
+#pragma unroll
+    for (int block = 0; block < 2; ++block) {
+      WithWeightPacks(operands_, transposed_, block, columns[block], 0,
+                      [&](auto source) { streams_[block].Start(source); });
+    }
+  }
+
+  __device__ __forceinline__ void Load(int step, std::byte* stage) {
+    if (step < whole_steps_) {
+      streams_[0].Copy(stage, step * step_bytes_);
+      return streams_[1].Copy(stage + kBlockBytes, step * step_bytes_);
+    }
+#pragma unroll
+    for (int block = 0; block < 2; ++block) {
+      const int column = columns_[block];
+      if (column >= operands_.columns) return;
+      WithWeightPacks(operands_, transposed_, block, column,
+                      step * kLineValues<T>, [&](auto source) {
+                        CopyPacks<4, T>(stage + block * kBlockBytes,
+                                        operands_.weights[block].alignment,
+                                        source);
+                      });
+    }
+  }
+
+ private:
+  Held operands_;
+  const int (&columns_)[2];
+  const bool transposed_;
+  int whole_steps_;
+  int64_t step_bytes_;
+  PackStream<4> streams_[2];
+};
+
+// Likewise, a line of each row at a time.
+template <typename T, int kChunks>
+class RowLoader {
+ public:
+  __device__ __forceinline__ RowLoader(const Job<T>& job, const int* sources)
+      : job_(job), sources_(sources) {
+    const Operands<T>& operands = job.operands;
+    const bool even = operands.rows.AlignmentUpTo(0, 0) % kPackBytes == 0;
+    whole_steps_ = even ? operands.depth / kLineValues<T> : 0;
+    stream_.Start(RowPacks(operands, job.tile.rows, sources, 0));
+  }
+
+  __device__ __forceinline__ void Load(int step, std::byte* lines) {
+    if (step < whole_steps_)
+      return stream_.Copy(lines, uint32_t(step * kLineBytes));
+    const Operands<T>& operands = job_.operands;
+    const int k = step * kLineValues<T>;
+    CopyPacks<kChunks, T>(
+        lines, operands.rows.AlignmentUpTo(k + kLineValues<T>, operands.depth),
+        RowPacks(operands, job_.tile.rows, sources_, k));
+  }
+
+ private:
+  const Job<T>& job_;
+  const int* sources_;
+  int whole_steps_;
+  PackStream<kChunks> stream_;
+};
 
 }  // namespace jax_moe::gpu::mma
 

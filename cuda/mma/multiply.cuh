@@ -22,6 +22,14 @@ using Instruction = std::conditional_t<
 
 using Fragment = uint32_t[4];
 
+// Adds the product of `a` and two words of `b` to four sums.
+template <typename T>
+__device__ __forceinline__ void MultiplyAdd(const Fragment& a,
+                                            const uint32_t* b, float* d) {
+  Instruction<T>::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3], b[0],
+                      b[1], d[0], d[1], d[2], d[3]);
+}
+
 template <typename Ldmatrix>
 __device__ __forceinline__ void LoadFragment(const std::byte* line,
                                              Fragment& fragment) {
@@ -53,65 +61,62 @@ __device__ __forceinline__ void RoundToTf32(Fragment& fragment) {
   }
 }
 
-template <typename T, int kChunks>
+// The warp's columns of a block, for the depth of packs 2k and 2k + 1.
+template <typename T, bool kTransposed>
+__device__ __forceinline__ void LoadWeightFragment(const std::byte* block,
+                                                   int k, Fragment& fragment) {
+  const int lane = Lane(), column = threadIdx.x / kWarpSize * kWarpColumns;
+  if constexpr (kTransposed) {
+    LoadFragment<cute::SM75_U32x4_LDSM_N>(
+        block + (Swizzled(column + lane % 16, lane / 16) ^ 2 * k * kPackBytes),
+        fragment);
+  } else if constexpr (sizeof(T) == 2) {
+    LoadFragment<cute::SM75_U16x8_LDSM_T>(
+        block + 16 * k * kLineBytes +
+            Swizzled(lane / 16 * 8 + lane % 8, column / 8 + lane / 8 % 2),
+        fragment);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      fragment[i] = __float_as_uint(WeightAt(
+          block, column + lane / 4 + i % 2 * 8, 8 * k + lane % 4 + i / 2 * 4));
+  }
+  RoundToTf32<T>(fragment);
+}
+
+// Each height, in steps of kGrain chunks, has straight-line code. It holds few
+// fragments at a time, which leaves registers for loads to run ahead.
+template <typename T, bool kTransposed, int kGrain, int kUsed = kGrain,
+          int kChunks>
 __device__ __forceinline__ void MultiplyOnTensorCores(const std::byte* weights,
-                                                      bool transposed,
                                                       const std::byte* lines,
                                                       int rows,
                                                       Sums<kChunks>& sums) {
-  constexpr int kSteps = 4;  // Of two packs each.
-  const int lane = Lane(), column = threadIdx.x / kWarpSize * kWarpColumns;
-  const int line = lane / 16 * 8 + lane % 8, pack = lane / 8 % 2;
-  Fragment a[2][kSteps];
-  const auto load_weights = [&](auto load) {
-#pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) {
-      load(weights + i / kSteps * kBlockBytes, i % kSteps,
-           a[i / kSteps][i % kSteps]);
-      RoundToTf32<T>(a[i / kSteps][i % kSteps]);
-    }
-  };
-  if (transposed) {
-    load_weights([&](const std::byte* block, int k, Fragment& fragment) {
-      LoadFragment<cute::SM75_U32x4_LDSM_N>(
-          block + Swizzled(column + lane % 16, 2 * k + lane / 16), fragment);
-    });
-  } else {
-    load_weights([&](const std::byte* block, int k, Fragment& fragment) {
-      if constexpr (sizeof(T) == 2) {
-        LoadFragment<cute::SM75_U16x8_LDSM_T>(
-            block + Swizzled(16 * k + line, column / 8 + pack), fragment);
-      } else {
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          fragment[i] =
-              __float_as_uint(WeightAt(block, column + lane / 4 + i % 2 * 8,
-                                       8 * k + lane % 4 + i / 2 * 4));
-      }
-    });
+  if constexpr (kUsed < kChunks) {
+    if (rows > kUsed * kChunkRows)
+      return MultiplyOnTensorCores<T, kTransposed, kGrain, kUsed + kGrain>(
+          weights, lines, rows, sums);
   }
-  // Several chunks to a branch keep enough independent sums in flight.
-  constexpr int kRun = kChunks > 2 ? kChunks / 2 : 1;
+  const int first = Swizzled(Lane() / 16 * 8 + Lane() % 8, Lane() / 8 % 2);
 #pragma unroll
-  for (int first = 0; first < kChunks; first += kRun) {
-    if (first * kChunkRows >= rows) break;
+  for (int k = 0; k < kLineBytes / (2 * kPackBytes); ++k) {
+    Fragment a[2];
 #pragma unroll
-    for (int at = 0; at < kSteps * kRun; ++at) {
-      const int k = at / kRun, chunk = first + at % kRun;
+    for (int block = 0; block < 2; ++block)
+      LoadWeightFragment<T, kTransposed>(weights + block * kBlockBytes, k,
+                                         a[block]);
+#pragma unroll
+    for (int chunk = 0; chunk < kUsed; ++chunk) {
       Fragment b;
       LoadFragment<cute::SM75_U32x4_LDSM_N>(
           lines + chunk * kChunkRows * kLineBytes +
-              Swizzled(line, 2 * k + pack),
+              (first ^ 2 * k * kPackBytes),
           b);
       RoundToTf32<T>(b);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const Fragment& w = a[i / 2][k];
-        float* d = sums.block[i / 2][chunk].at + i % 2 * 4;
-        Instruction<T>::fma(d[0], d[1], d[2], d[3], w[0], w[1], w[2], w[3],
-                            b[i % 2 * 2], b[i % 2 * 2 + 1], d[0], d[1], d[2],
-                            d[3]);
-      }
+      for (int i = 0; i < 4; ++i)
+        MultiplyAdd<T>(a[i / 2], &b[i % 2 * 2],
+                       &sums.block[i / 2][chunk].at[i % 2 * 4]);
     }
   }
 }

@@ -104,9 +104,13 @@ Choice ChooseThin(const Device& device, const Gemm& gemm,
          extent.count_tiles(kChunkRows, 8 * teams * width) <= device.sms) {
     const bool deep_enough =
         steps >= 2 * (warps / teams) * ThinBatchSteps(width);
+    // A warp's loads along fewer columns would use half of each sector.
+    const bool wasteful =
+        !gemm.transposed && 8 * width * bytes <= 32 &&
+        extent.count_tiles(kChunkRows, 8 * teams * width) > device.sms / 2;
     if (teams > 1 && deep_enough) {
       teams /= 2;
-    } else if (width > 1) {
+    } else if (width > 1 && !wasteful) {
       width /= 2;
     } else {
       break;
@@ -140,9 +144,17 @@ Choice Choose(const Device& device, const Gemm& gemm, const Extent& extent) {
   if (MayBeThin(gemm) &&
       (few_tiles || std::min(extent.depth, extent.columns) <= kMaxShallowDepth))
     return ChooseThin(device, gemm, extent);
-  const bool tall = extent.rows > 24 &&
-                    extent.count_tiles(Tall::kMaxRows, columns) >= device.sms;
-  const int rows = tall ? Tall::kMaxRows : Short::kMaxRows;
+  const bool coded = gemm.quantized() && SizeOf(gemm.dtype) == 2;
+  // Coded tiles would decode the padding of a row's last byte, which may
+  // overflow.
+  const bool padded =
+      coded && BitsOf(gemm.encodings[0].code) == 4 && extent.depth % 2;
+  const bool tall =
+      padded || (extent.rows > 24 &&
+                 extent.count_tiles(Tall::kMaxRows, columns) >= device.sms);
+  const int rows = tall    ? Tall::kMaxRows
+                   : coded ? Coded::kMaxRows
+                           : Short::kMaxRows;
   const int passes =
       PassesPerTile(StagedSteps(gemm, extent),
                     extent.count_tiles(rows, columns), 2 * device.sms);
@@ -170,7 +182,7 @@ void Launch(Chain& chain, Plan& plan, const Extent& extent,
       if (choice.kind == Kind::kShallow)
         return LaunchShallow<T>(chain, {blocks, kGroupThreads}, plan);
     }
-    if (choice.tiling.rows == Short::kMaxRows)
+    if (choice.tiling.rows <= Short::kMaxRows)
       return LaunchStaged<T, Short>(chain, grid(Short()), plan);
     if constexpr (sizeof(T) == 2) {
       if (ChooseKernel(chain.device()).kernel == kWgmma &&

@@ -10,19 +10,32 @@
 
 namespace jax_moe::gpu::mma {
 
-// A stage is two weight blocks, then a line for each row.
-template <int kRows, int kStageCount>
+// A stage is two weight blocks, then a line for each row, then any more.
+template <int kRows, int kStageCount, int kMoreBytes = 0>
 struct StagedSize {
   static constexpr int kMaxRows = kRows;
   static constexpr int kStages = kStageCount;
   static constexpr int kChunks = kRows / kChunkRows;
-  static constexpr int kStageBytes = 2 * kBlockBytes + kRows * kLineBytes;
+  static constexpr int kStageBytes =
+      2 * kBlockBytes + kRows * kLineBytes + kMoreBytes;
   static_assert(kStages * kStageBytes <= 96 << 10,
                 "the smallest cards give a block 99 KB");
 };
 
 using Tall = StagedSize<128, 3>;
 using Short = StagedSize<32, 4>;
+
+// The weights in a line of codes, and the scales that a stage has for them.
+JAX_MOE_INLINE constexpr int LineDepth(Code code) {
+  return 8 * kLineBytes / BitsOf(code);
+}
+JAX_MOE_INLINE constexpr int LineScales(Code code) {
+  return BitsOf(code) == 4 ? 8 : 1;
+}
+
+// Blocks of codes. They meet up to four lines of each row, and the scales
+// follow.
+using Coded = StagedSize<kChunkRows, 3, (3 + 1) * kChunkRows * kLineBytes>;
 
 inline constexpr int kThinWarps = 8;
 inline constexpr int kThinBlocksPerSm = 2;

@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "cuda/epilogue.cuh"
+#include "cuda/mma/coded.cuh"
 #include "cuda/mma/decode.cuh"
 #include "cuda/mma/jobs.cuh"
 #include "cuda/mma/loads.cuh"
@@ -45,48 +46,43 @@ struct OnMmaSync {
                                               Sums<kChunks>& sums,
                                               Load load_ahead) {
     load_ahead();
+    const std::byte* lines = stage + 2 * kBlockBytes;
+    constexpr int kGrain = kChunks > 2 ? 2 : 1;
     if (sizeof(T) == 4 && gemm.full_precision) {
-      MultiplyExactly(stage, gemm.transposed, stage + 2 * kBlockBytes, rows,
-                      sums);
+      MultiplyExactly(stage, gemm.transposed, lines, rows, sums);
+    } else if (gemm.transposed) {
+      MultiplyOnTensorCores<T, true, kGrain>(stage, lines, rows, sums);
     } else {
-      MultiplyOnTensorCores<T>(stage, gemm.transposed, stage + 2 * kBlockBytes,
-                               rows, sums);
+      MultiplyOnTensorCores<T, false, kGrain>(stage, lines, rows, sums);
     }
   }
 };
 
-template <typename T, typename Size, typename Math, bool kQuantized>
+template <typename T, typename Size, typename Math, typename Weights>
 __device__ __forceinline__ void Multiply(const Gemm& gemm, const Job<T>& job,
                                          const int (&columns)[2],
                                          const int* sources, std::byte* shared,
                                          Sums<Size::kChunks>& sums) {
   constexpr int kAhead = Size::kStages - 1;
-  const Operands<T> operands = job.operands;
   const int rows = job.tile.rows;
-  const int steps = CeilDiv(operands.depth, kLineValues<T>);
   const auto stage = [&](unsigned step) {
     return shared + step % Size::kStages * Size::kStageBytes;
   };
-  const auto load_weights = [&](int step) {
-    if constexpr (kQuantized) {
-      WithCode(gemm.encodings[0].code,
-               [&]<Code kCode>(std::integral_constant<Code, kCode>) {
-                 DecodeBlocks<T, kCode>(gemm, job.tile.matrix, columns,
-                                        step * kLineValues<T>, stage(step));
-               });
-    } else {
-#pragma unroll
-      for (int block = 0; block < 2; ++block)
-        LoadWeights(operands, gemm.transposed, block, columns[block],
-                    step * kLineValues<T>, stage(step));
+  Weights weights(gemm, job, columns);
+  const int steps =
+      CeilDiv<unsigned>(job.operands.depth, weights.row_lines * kLineValues<T>);
+#pragma unroll 1
+  for (int step = 0; step < min(steps, kAhead); ++step)
+    weights.Load(step, stage(step));
+  RowLoader<T, Size::kChunks> row_loader(job, sources);
+  const auto load_rows = [&](int step) {
+#pragma unroll 1
+    for (int line = 0; line < weights.row_lines; ++line) {
+      row_loader.Load(
+          step * weights.row_lines + line,
+          stage(step) + 2 * kBlockBytes + line * Size::kMaxRows * kLineBytes);
     }
   };
-  const auto load_rows = [&](int step) {
-    LoadRows<T, Size::kChunks>(operands, rows, sources, step * kLineValues<T>,
-                               stage(step));
-  };
-#pragma unroll 1
-  for (int step = 0; step < min(steps, kAhead); ++step) load_weights(step);
   AwaitPredecessor();
 #pragma unroll 1
   for (int step = 0; step < kAhead; ++step) {
@@ -99,23 +95,22 @@ __device__ __forceinline__ void Multiply(const Gemm& gemm, const Job<T>& job,
     Math::Publish();
     __syncthreads();
     Math::Step(gemm, stage(step), rows, sums, [&] {
-      if (step + kAhead < steps)
-        load_weights(step + kAhead), load_rows(step + kAhead);
+      const int ahead = step + kAhead;
+      if (ahead < steps) weights.Load(ahead, stage(ahead)), load_rows(ahead);
       cute::cp_async_fence();
     });
   }
   __syncthreads();  // The stages are free.
 }
 
-template <typename T, typename Size, typename Math, bool kQuantized>
+template <typename T, typename Size, typename Math, typename Weights>
 __device__ __forceinline__ void RunPass(const Gemm& gemm, const Job<T>& job,
                                         int column, const TileRows& rows,
                                         const int* sources, std::byte* shared) {
   const int blocks = gemm.transform.gated ? 1 : 2;
   const int columns[2] = {column, column + (blocks - 1) * kBlockColumns};
   Sums<Size::kChunks> sums = {};
-  Multiply<T, Size, Math, kQuantized>(gemm, job, columns, sources, shared,
-                                      sums);
+  Multiply<T, Size, Math, Weights>(gemm, job, columns, sources, shared, sums);
   const int warp_column = threadIdx.x / kWarpSize * kWarpColumns;
   const Placement place = {
       job.tile, rows, {columns[0] + warp_column, columns[1] + warp_column}};
@@ -141,7 +136,8 @@ __device__ __forceinline__ void RunPass(const Gemm& gemm, const Job<T>& job,
   }
 }
 
-template <typename T, typename Size, typename Math, bool kQuantized = false>
+template <typename T, typename Size, typename Math,
+          typename Weights = WeightLoader<T>>
 __global__ void __launch_bounds__(kGroupThreads)
     StagedKernel(const __grid_constant__ Plan plan) {
   extern __shared__ __align__(kSwizzleBytes) std::byte shared[];
@@ -151,8 +147,8 @@ __global__ void __launch_bounds__(kGroupThreads)
         for (int column = job.tile.column, end = job.EndColumn(plan.tiling);
              column < end; column += plan.tiling.pass_columns) {
           if (column > job.tile.column) __syncthreads();
-          RunPass<T, Size, Math, kQuantized>(plan.gemm, job, column, rows,
-                                             sources, shared);
+          RunPass<T, Size, Math, Weights>(plan.gemm, job, column, rows, sources,
+                                          shared);
         }
       });
 }
@@ -160,13 +156,20 @@ __global__ void __launch_bounds__(kGroupThreads)
 template <typename T, typename Size>
 void LaunchStaged(Chain& chain, const Grid& grid, const Plan& plan) {
   if (plan.gemm.quantized()) {
-    // Decoding waits for its loads, so more blocks serve better than more
-    // stages.
-    using Lean = StagedSize<Size::kMaxRows, 2>;
-    return chain.Launch<StagedKernel<T, Lean, OnMmaSync<T>, true>>(
-        {grid.blocks, grid.threads,
-         std::min(grid.shared_bytes, Lean::kStages * Lean::kStageBytes)},
-        plan);
+    if constexpr (sizeof(T) == 2 && Size::kMaxRows == Short::kMaxRows) {
+      return chain.Launch<StagedKernel<T, Coded, OnCodes<T>, CodeLoader<T>>>(
+          {grid.blocks, grid.threads, Coded::kStages * Coded::kStageBytes},
+          plan);
+    } else {
+      // Decoding waits for its loads, so more blocks serve better than more
+      // stages.
+      using Lean = StagedSize<Size::kMaxRows, 2>;
+      return chain
+          .Launch<StagedKernel<T, Lean, OnMmaSync<T>, WeightDecoder<T>>>(
+              {grid.blocks, grid.threads,
+               std::min(grid.shared_bytes, Lean::kStages * Lean::kStageBytes)},
+              plan);
+    }
   }
   chain.Launch<StagedKernel<T, Size, OnMmaSync<T>>>(grid, plan);
 }

@@ -191,10 +191,9 @@ class ThinWarp {
 #pragma unroll
     for (int i = 0; i < 2 * kWidth; ++i) {
       const int j = i % kWidth, at = i / kWidth * 2;
-      float* d = sums_[j];
-      Instruction<T>::fma(d[0], d[1], d[2], d[3], rows[0][at], rows[1][at],
-                          rows[0][at + 1], rows[1][at + 1], weights[j][at],
-                          weights[j][at + 1], d[0], d[1], d[2], d[3]);
+      MultiplyAdd<T>(
+          {rows[0][at], rows[1][at], rows[0][at + 1], rows[1][at + 1]},
+          &weights[j][at], sums_[j]);
     }
   }
 
