@@ -301,8 +301,8 @@ size_t Backend::MoeScratchBytes(const MoeShape& shape) {
 void Backend::Moe(const MoeProblem& problem, void* scratch_memory) {
   Arena arena(scratch_memory);
   const Scratch scratch(problem.shape, arena);
-
   Layer(problem, scratch).Run();
+  RestAfter(problem.shape.tokens);
 }
 
 }  // namespace jax_moe::cpu

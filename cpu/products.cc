@@ -35,12 +35,16 @@ Gemm GemmOf(const ProductOptions& options, const Product& product,
 }
 
 void MultiplyAll(std::vector<Gemm>& gemms) {
-  int64_t result_bytes = 0;
-  for (const Gemm& gemm : gemms) result_bytes += ResultBytes(gemm);
+  int64_t rows = 0, result_bytes = 0;
+  for (const Gemm& gemm : gemms) {
+    rows += gemm.m;
+    result_bytes += ResultBytes(gemm);
+  }
   for (Gemm& gemm : gemms) {
     gemm.epilogue.bypass_cache = result_bytes > kMaxCachedBytes;
   }
   MultiplyGroup(*ChosenKernels().kernels, gemms);
+  RestAfter(rows);
 }
 
 void ZeroRows(const Rows<void>& rows, int64_t first, int64_t last) {

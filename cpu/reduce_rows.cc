@@ -152,6 +152,7 @@ void Backend::ReduceRows(const RowProblem& problem, void* scratch) {
   const int64_t pieces = SavedPieces(problem.rows, problem.length);
   if (problem.reduction == Reduction::kSoftmax) {
     reducer.Softmax(arena.Take<SoftmaxNorm>(pieces));
+    RestAfter(problem.rows);
   } else {
     reducer.Sum(problem.reduction == Reduction::kSumOfSquares,
                 arena.Take<float>(pieces));

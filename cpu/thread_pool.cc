@@ -32,7 +32,7 @@ namespace jax_moe::cpu {
 namespace {
 
 // Long enough to bridge the operations between two layers of a decoding step.
-constexpr int kIdleMicroseconds = 300;
+constexpr std::chrono::microseconds kIdleSpin(300);
 
 // Sets the thread's floating-point mode while it lives.
 class FlushSubnormals {
@@ -85,6 +85,7 @@ class Pool {
     const std::lock_guard turn(turn_);
     while (std::ssize(workers_) < tasks - 1) AddWorker();
     const auto crew = workers_ | std::views::take(tasks - 1);
+    if (resting_.load()) resting_.store(false);
     body_ = body;
     for (Worker& worker : crew) {
       worker.state.store(State::kOffered, std::memory_order_release);
@@ -104,6 +105,9 @@ class Pool {
       std::rethrow_exception(std::exchange(failure_, nullptr));
     }
   }
+
+  // Until the next stage.
+  void Rest() { resting_.store(true); }
 
  private:
   enum class State { kIdle, kOffered, kBusy };
@@ -154,7 +158,7 @@ class Pool {
     while (true) {
       Backoff backoff;
       for (; worker.state.load() != State::kOffered; backoff.Pause()) {
-        if (backoff.waited() > std::chrono::microseconds(kIdleMicroseconds)) {
+        if (backoff.waited() > kIdleSpin || resting_.load()) {
           Sleep(worker);
           backoff = {};
         }
@@ -190,6 +194,7 @@ class Pool {
   std::exception_ptr failure_;
 
   alignas(64) std::optional<TaskFunction> body_;
+  alignas(64) std::atomic<bool> resting_ = false;
 };
 
 // Never destroyed, so the process may exit during a call. A forked child has
@@ -224,6 +229,12 @@ void ParallelFor(Stage stage, int64_t tasks, TaskFunction body) {
     SharedPool().Run(threads, take_tasks, *workspace);
   }
   stats[stage].AddSince(start);
+}
+
+void RestAfter(int64_t rows) {
+  // So many are a prompt's, and XLA spreads its own work on them over threads.
+  constexpr int kPromptRows = 512;
+  if (rows >= kPromptRows) SharedPool().Rest();
 }
 
 int64_t RowsPerTask(int64_t rows, int64_t row_bytes) {

@@ -37,6 +37,10 @@ class TaskFunction {
 // code does.
 void ParallelFor(Stage stage, int64_t tasks, TaskFunction body);
 
+// Sends idle workers to sleep now, if an operation on this many rows has just
+// ended and whatever follows it is likely to need the cores.
+void RestAfter(int64_t rows);
+
 // Cuts `rows` rows of about `row_bytes` of memory traffic each into tasks that
 // are worth handing to a thread.
 int64_t RowsPerTask(int64_t rows, int64_t row_bytes);

@@ -61,7 +61,10 @@ void Stress(int seed) {
   for (int caller = 0; caller < 3; ++caller) {
     callers.emplace_back([&] {
       FailAStage();
-      for (int tasks = 0; tasks < 20; ++tasks) RunEachTaskOnce(tasks);
+      for (int tasks = 0; tasks < 20; ++tasks) {
+        RunEachTaskOnce(tasks);
+        RestAfter(tasks * 40);
+      }
       Expect(layer.Run() == alone, "concurrent calls give the same bits");
     });
   }
