@@ -1,6 +1,7 @@
 """Quantized weights at the sizes that reach each of the GPU's tiles."""
 
 import dataclasses
+import functools
 
 import numpy as np
 from absl.testing import parameterized
@@ -53,6 +54,24 @@ class TilesTest(parameterized.TestCase):
             stack = Stack(kind, len(sizes), 130, depth)
             actual, expected = product(kernel, rows(sizes.sum(), depth, dtype), stack, sizes)
             assert_rows_close(actual, expected, kernel.tolerance(dtype, depth))
+
+    @on(KERNELS, FORMATS)
+    def test_copies_of_a_deep_matrix_agree_on_a_full_card(self, kernel, kind):
+        """A stage that is refilled too soon shows only while every SM waits for memory."""
+        groups, copies, depth = 8, 32, 14336
+        stack, row = Stack(kind, 1, 128, depth), rows(1, depth)
+        one = stack.stored()
+        arrays = (np.tile(array, (groups, copies, 1)) for array in (one.values, one.scales))
+        rhs = jax_moe.Quantized(*arrays, kind.format, block=kind.block, transposed=True)
+        actual = kernel.run(
+            functools.partial(jax_moe.ragged_dot, transposed=True),
+            row.repeat(groups, 0),
+            rhs,
+            np.ones(groups, np.int32),
+        ).reshape(-1, 128)
+        expected = oracle.ragged_dot(row, stack.exact(), np.int32([1]), transposed=True)
+        assert_rows_close(actual[:1], expected, kernel.tolerance(BF16, depth))
+        assert_same_bits(actual, actual[:1].repeat(len(actual), 0))
 
     @on(KERNELS, KINDS)
     def test_nan_stays_in_its_columns(self, kernel, kind):

@@ -16,6 +16,7 @@
 #include "cuda/hopper/wgmma.cuh"
 #include "cuda/mma/lane_runs.cuh"
 #include "cuda/mma/multiply.cuh"
+#include "cutlass/arch/barrier.h"
 
 namespace jax_moe::gpu::hopper {
 
@@ -45,6 +46,10 @@ __device__ __forceinline__ void Step(const Stage& stage, Sums<kChunks>& sums) {
   static_assert(Config::kStepDepth == mma::LineDepth(Config::kCode) &&
                 Config::kColumnScales == mma::LineScales(Config::kCode));
   mma::MultiplyCodes<T, Config::kCode, kUsed ? 2 * kUsed : 1>(stage, sums);
+  // The stage's release can overtake loads that are still under way, and TMA
+  // would then overwrite what they read. Elsewhere wgmma has taken the loaded
+  // values before the release.
+  cutlass::arch::fence_view_async_shared();
 }
 
 // A thread's weights, as the tensor cores take them from registers. Each of a
