@@ -67,7 +67,7 @@ def compare(
     peers: Mapping[str, Contender],
     default_peers: Sequence[str] | None = None,
 ) -> None:
-    """Prints the table, and exits with an error if anything failed."""
+    """Prints the table, and exits with an error if anything failed or was wrong."""
     here = [name for name, peer in peers.items() if args.device in peer.devices]
     chosen = [name for name in default_peers or here if name in here]
     chosen = chosen if args.peers is None else args.peers
@@ -89,6 +89,9 @@ def compare(
                 ceilings = result
             elif name in contenders:
                 results[cell][name] = result
+            if isinstance(result, Measurement) and not table.is_right(result, contenders[name]):
+                failed = True
+                print(f"{name} is off by {result.error:.1e} on {cell.label()}", file=sys.stderr)
     except KeyboardInterrupt:
         failed = True
         print("interrupted: the table is partial", file=sys.stderr)

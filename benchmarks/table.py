@@ -27,14 +27,14 @@ class Ceilings(NamedTuple):
         return f"{self.machine}: reads {self.bytes_per_second / 1e9:.0f} GB/s{rate}"
 
 
-def _is_right(result: Measurement, contender: Contender) -> bool:
+def is_right(result: Measurement, contender: Contender) -> bool:
     return result.error is None or result.error <= contender.tolerance
 
 
 def _time(result: Measurement | str | None, contender: Contender) -> str:
     if not isinstance(result, Measurement):
         return "failed" if result else ""
-    return f"{result.seconds * 1e6:,.1f}" + ("" if _is_right(result, contender) else " WRONG")
+    return f"{result.seconds * 1e6:,.1f}" + ("" if is_right(result, contender) else " WRONG")
 
 
 def _ratios(
@@ -44,7 +44,7 @@ def _ratios(
     times = {
         name: result.seconds
         for name, result in results.items()
-        if isinstance(result, Measurement) and _is_right(result, contenders[name])
+        if isinstance(result, Measurement) and is_right(result, contenders[name])
     }
     ours = [times.pop(name) for name in list(times) if name.startswith("ours")]
     if not ours:
